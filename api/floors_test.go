@@ -12,11 +12,11 @@ import (
 )
 
 // floors is the table of docs/architecture.md. A package may import from the floors
-// below its own, and from its own floor only the helpers.
+// below its own, and from its own floor only the helpers: on floor 0, only ib.
 var floors = [...]struct{ packages, helpers string }{
-	0: {"wire bpf", "internal/slots internal/timers internal/version internal/daemon/abi"},
-	1: {"qp loader datapath internal/lab internal/launch", "internal/dissect internal/trace"},
-	2: {"gsi internal/sim internal/fault internal/capture", "gsi/mad gsi/cm"},
+	0: {"mad internal/wire internal/bpf", "ib internal/slots internal/timers internal/version internal/daemon/abi"},
+	1: {"datapath internal/qp internal/loader internal/lab internal/launch", "internal/xsk internal/dissect internal/trace"},
+	2: {"internal/gsi internal/sim internal/fault internal/capture", "internal/gsi/agents internal/gsi/cm"},
 	3: {"internal/engine", ""},
 	4: {"internal/control internal/metrics", ""},
 	5: {"rdma internal/daemon internal/doctor", ""},
@@ -51,7 +51,7 @@ func TestImportsRunDownward(t *testing.T) {
 		}
 		for _, imported := range l.Imports {
 			imported, ours := strings.CutPrefix(imported, module)
-			if floor, helper := floorOf(imported); ours && (own == 0 || floor > own || floor == own && !helper) {
+			if floor, helper := floorOf(imported); ours && (own == 0 && imported != "ib" || floor > own || floor == own && !helper) {
 				t.Errorf("%s, on floor %d, imports %s, on floor %d", l.path(), own, imported, floor)
 			}
 		}
@@ -59,7 +59,7 @@ func TestImportsRunDownward(t *testing.T) {
 }
 
 // core is the packages that must run alike on a real network and a simulated one.
-var core = strings.Fields("wire qp gsi gsi/mad gsi/cm internal/slots internal/timers")
+var core = strings.Fields("ib mad internal/wire internal/qp internal/gsi internal/gsi/agents internal/gsi/cm internal/slots internal/timers")
 
 // Of these packages the core may name types, constants and errors, but call no function.
 var outside = strings.Fields("net os syscall time context")

@@ -1,3 +1,5 @@
+// Package datapath is the bare link: raw Ethernet frames through XDP and AF_XDP,
+// for programs that want no RDMA above them.
 package datapath
 
 import (
@@ -13,7 +15,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // LinkDepth is how many sends and receives a Link holds, posted or completed,
@@ -63,8 +66,8 @@ type LinkCompletion struct {
 	// Of a received frame. Frame is the part of the buffer that it fills, from
 	// its Ethernet header on, less any VLAN tag. A NIC that strips tags hides them.
 	Frame  []byte
-	Source wire.MAC
-	VLAN   wire.VLAN
+	SrcMAC ib.MAC
+	VLAN   ib.VLAN
 }
 
 // LinkStats counts a Link's frames.
@@ -200,7 +203,7 @@ func headerLen(frame []byte) int {
 
 // deliver copies a frame, whose header is whole, into the next buffer.
 func (l *Link) deliver(frame []byte) {
-	c := LinkCompletion{Received: true, Source: wire.MAC(frame[6:])}
+	c := LinkCompletion{Received: true, SrcMAC: ib.MAC(frame[6:])}
 	macs, rest := frame[:12], frame[headerLen(frame)-2:]
 	if headerLen(frame) > ethHeaderLen {
 		c.VLAN = wire.ParseVLAN(frame[ethHeaderLen:])

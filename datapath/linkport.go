@@ -9,16 +9,17 @@ import (
 	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/bpf"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/bpf"
+	"github.com/xroce/xroce/internal/xsk"
 )
 
 // linkPort is what a started Link holds in the kernel.
 type linkPort struct {
 	objects  *bpf.Link
 	attached link.Link
-	queues   []*Queue
-	waiter   *Waiter
+	queues   []*xsk.Queue
+	waiter   *xsk.Waiter
 	maxFrame int  // after the Ethernet header
 	backlog  bool // the first queue must be flushed again
 }
@@ -32,16 +33,16 @@ func openLinkPort(iface *net.Interface, etherType uint16) (*linkPort, error) {
 }
 
 func (p *linkPort) open(iface *net.Interface, etherType uint16) (err error) {
-	if len(iface.HardwareAddr) != len(wire.MAC{}) || iface.Flags&net.FlagUp == 0 {
+	if len(iface.HardwareAddr) != len(ib.MAC{}) || iface.Flags&net.FlagUp == 0 {
 		return errors.New("not an Ethernet interface that is up")
 	}
 	if p.objects, err = bpf.LoadLink(); err != nil {
 		return err
 	}
-	if err := cmp.Or(p.objects.EtherType.Set(etherType), p.objects.OwnMac.Set(wire.MAC(iface.HardwareAddr))); err != nil {
+	if err := cmp.Or(p.objects.EtherType.Set(etherType), p.objects.OwnMac.Set(ib.MAC(iface.HardwareAddr))); err != nil {
 		return err
 	}
-	choices := []Features{{ZeroCopy: true, MultiBuffer: true}, {MultiBuffer: true}, {}}
+	choices := []xsk.Features{{ZeroCopy: true, MultiBuffer: true}, {MultiBuffer: true}, {}}
 	options := link.XDPOptions{Program: p.objects.XroceLink, Interface: iface.Index, Flags: link.XDPDriverMode}
 	if p.attached, err = link.AttachXDP(options); err != nil {
 		options.Flags, choices = link.XDPGenericMode, choices[1:]
@@ -52,22 +53,20 @@ func (p *linkPort) open(iface *net.Interface, etherType uint16) (err error) {
 
 	var sockets []int
 	for i := range p.objects.Rings.MaxEntries() {
-		queue, err := OpenQueue(iface.Index, int(i), choices...)
+		queue, err := xsk.OpenQueue(iface.Index, int(i), choices...)
 		if i > 0 && errors.Is(err, unix.EINVAL) {
 			break // past the last queue
 		} else if err != nil {
 			return err
 		}
-		p.queues, sockets, choices = append(p.queues, queue), append(sockets, queue.data), []Features{queue.Features}
-		if err := p.objects.Rings.Put(i, uint32(queue.data)); err != nil {
+		socket, _ := queue.Sockets()
+		p.queues, sockets, choices = append(p.queues, queue), append(sockets, socket), []xsk.Features{queue.Features}
+		if err := p.objects.Rings.Put(i, uint32(socket)); err != nil {
 			return err
 		}
 	}
-	if p.maxFrame = txBufferSize; !p.queues[0].MultiBuffer {
-		p.maxFrame = MaxSingleBuffer
-	}
-	p.maxFrame = min(iface.MTU, p.maxFrame-ethHeaderLen-vlanTagLen)
-	p.waiter, err = NewWaiter(sockets...)
+	p.maxFrame = min(iface.MTU, p.queues[0].MaxFrame()-ethHeaderLen-vlanTagLen)
+	p.waiter, err = xsk.NewWaiter(sockets...)
 	return err
 }
 

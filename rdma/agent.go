@@ -5,10 +5,11 @@ import (
 	"fmt"
 	"sync/atomic"
 
-	"github.com/xroce/xroce/gsi"
-	"github.com/xroce/xroce/gsi/mad"
 	"github.com/xroce/xroce/internal/engine"
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/internal/gsi"
+	"github.com/xroce/xroce/internal/gsi/agents"
+	"github.com/xroce/xroce/internal/qp"
+	"github.com/xroce/xroce/mad"
 )
 
 // An agent's unread requests are limited in number and in bytes.
@@ -21,7 +22,7 @@ const (
 // [mad] describes them.
 type Agent struct {
 	engine *engine.Engine
-	agent  *mad.Agent
+	agent  *agents.Agent
 	signal *engine.Signal
 	news   atomic.Bool // there is a request, or the agent is closed
 
@@ -90,7 +91,7 @@ func (a *Agent) Send(ctx context.Context, to Path, m mad.Message, retry mad.Retr
 // Reply is Send, back the way that a message came. For a request's response,
 // m's header is request.Response(status).
 func (a *Agent) Reply(ctx context.Context, request *mad.Message, m mad.Message, retry mad.Retry) error {
-	_, err := a.transact(ctx, request.From, m, false, retry)
+	_, err := a.transact(ctx, agents.Way{Address: request.From}, m, false, retry)
 	return err
 }
 
@@ -103,11 +104,11 @@ func (a *Agent) transactWith(ctx context.Context, to Path, m mad.Message, wantsR
 	if m.Jumbo && route.MTU() < mad.JumboSize {
 		return nil, fmt.Errorf("%w: the way to %v cannot carry a jumbo MAD", ErrLimit, to.Peer)
 	}
-	return a.transact(ctx, route.Address(), m, wantsResponse, retry)
+	return a.transact(ctx, route.Way(), m, wantsResponse, retry)
 }
 
-func (a *Agent) transact(ctx context.Context, to mad.Address, m mad.Message, wantsResponse bool, retry mad.Retry) (response *mad.Message, outcome error) {
-	var transfer *mad.Transfer
+func (a *Agent) transact(ctx context.Context, to agents.Way, m mad.Message, wantsResponse bool, retry mad.Retry) (response *mad.Message, outcome error) {
+	var transfer *agents.Transfer
 	var done atomic.Bool
 	var err error
 	signal := a.engine.NewSignal()

@@ -7,9 +7,10 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/xroce/xroce/gsi"
-	"github.com/xroce/xroce/gsi/cm"
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/gsi"
+	"github.com/xroce/xroce/internal/gsi/cm"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 // Listen queues up to backlog requests for NextRequest, and rejects any more.
@@ -18,10 +19,10 @@ func (ep *Endpoint) Listen(backlog int) error {
 	if backlog < 1 || backlog > cm.MaxHalfOpen {
 		return fmt.Errorf("%w: a backlog of %d; it must be from 1 to %d", ErrInvalid, backlog, cm.MaxHalfOpen)
 	}
-	return ep.step("listen", in(AddressBound), func(qp.Time, *gsi.Port) error {
+	return ep.step("listen", in(EndpointAddressBound), func(qp.Time, *gsi.Port) error {
 		ep.backlog = backlog
 		ep.binding.Listen(ep.enqueue)
-		ep.moveTo(Listening)
+		ep.moveTo(EndpointListening)
 		return nil
 	})
 }
@@ -32,9 +33,9 @@ func (ep *Endpoint) enqueue(c *cm.Conn) bool {
 	}
 	request := newEndpoint(ep.engine, ep.space)
 	request.conn, request.attr = c, ep.attr
-	request.moveTo(Queued)
+	request.moveTo(EndpointQueued)
 	c.OnChange = func() {
-		if request.State() == Queued { // it has been withdrawn, or has timed out
+		if request.State() == EndpointQueued { // it has been withdrawn, or has timed out
 			ep.setRequests(slices.DeleteFunc(ep.requests, func(r *Endpoint) bool { return r == request }))
 		}
 		request.follow()
@@ -52,16 +53,16 @@ func (ep *Endpoint) setRequests(requests []*Endpoint) {
 // NextRequest waits for a request, and returns its endpoint, which the caller
 // must accept or reject, and close.
 func (ep *Endpoint) NextRequest(ctx context.Context) (request *Endpoint, err error) {
-	ready := func() bool { return ep.waiting.Load() > 0 || ep.State() != Listening }
+	ready := func() bool { return ep.waiting.Load() > 0 || ep.State() != EndpointListening }
 	for request == nil && err == nil {
 		if err := cmp.Or(ep.signal.Await(ctx, ready), context.Cause(ctx)); err != nil {
 			return nil, err
 		}
-		err = ep.step("take a request", in(Listening), func(qp.Time, *gsi.Port) error {
+		err = ep.step("take a request", in(EndpointListening), func(qp.Time, *gsi.Port) error {
 			if len(ep.requests) > 0 {
 				request, ep.requests[0] = ep.requests[0], nil
 				ep.setRequests(ep.requests[1:])
-				request.moveTo(PassiveConnect)
+				request.moveTo(EndpointPassiveConnect)
 			}
 			return nil
 		})
@@ -76,16 +77,16 @@ func (ep *Endpoint) follow() {
 		ep.replied.Store(true)
 		ep.signal.Raise()
 	case c.State == cm.Connected, c.State == cm.Closed && c.Err == nil && ep.space == PortSpaceUDP:
-		ep.moveTo(Connected)
+		ep.moveTo(EndpointConnected)
 	case c.State == cm.Disconnecting:
 		ep.failQP()
-		ep.moveTo(ActiveDisconnect)
-	case c.State == cm.Closed && state == Connected:
+		ep.moveTo(EndpointActiveDisconnect)
+	case c.State == cm.Closed && state == EndpointConnected:
 		ep.failQP()
-		ep.moveTo(PassiveDisconnect)
+		ep.moveTo(EndpointPassiveDisconnect)
 	case c.State == cm.Closed:
 		ep.failQP()
-		ep.moveTo(Disconnected)
+		ep.moveTo(EndpointDisconnected)
 	}
 }
 
@@ -114,14 +115,14 @@ func (ep *Endpoint) offer(private []byte) (cm.Offer, error) {
 
 // startQP gives the QP what was agreed, and its own choices beside.
 func (ep *Endpoint) startQP(ctx context.Context, agreed Attr) error {
-	if err := ep.step("set up the QP", in(ActiveConnect, PassiveConnect), func(qp.Time, *gsi.Port) error {
+	if err := ep.step("set up the QP", in(EndpointActiveConnect, EndpointPassiveConnect), func(qp.Time, *gsi.Port) error {
 		agreed.Access, agreed.RNRTimer, agreed.Path.Peer = ep.attr.Access, ep.attr.RNRTimer, ep.route.Path.Peer
 		ep.attr, ep.qpInUse = agreed, ep.space == PortSpaceTCP
 		return nil
 	}); err != nil || ep.space == PortSpaceUDP {
 		return err
 	}
-	return ep.qp.climb(ctx, agreed, RTS)
+	return ep.qp.climb(ctx, agreed, StateRTS)
 }
 
 // giveUp abandons a connection that could not be made, and returns why: the
@@ -142,35 +143,35 @@ var errDisconnectedEarly = errors.New("the peer disconnected before the connecti
 // [Endpoint.Destination]. A request carries up to 56 bytes of private data, and a
 // look-up 180. A refusal is a [*Rejection]. Ending ctx withdraws the request.
 func (ep *Endpoint) Connect(ctx context.Context, private []byte) error {
-	if err := ep.step("connect", in(RouteResolved), func(now qp.Time, _ *gsi.Port) error {
+	if err := ep.step("connect", in(EndpointRouteResolved), func(now qp.Time, _ *gsi.Port) error {
 		offer, err := ep.offer(private)
 		if err != nil {
 			return err
 		}
 		ep.route.Path.Priority = ep.attr.Path.Priority
-		if ep.conn, err = ep.binding.Connect(now, ep.route.Address(), ep.remotePort, offer); err != nil {
+		if ep.conn, err = ep.binding.Connect(now, ep.route.Way(), ep.remotePort, offer); err != nil {
 			return err
 		}
 		ep.conn.OnChange = ep.follow
-		ep.moveTo(ActiveConnect)
+		ep.moveTo(EndpointActiveConnect)
 		return nil
 	}); err != nil {
 		return err
 	}
-	if err := ep.signal.Await(ctx, func() bool { return ep.replied.Load() || ep.State() != ActiveConnect }); err != nil {
+	if err := ep.signal.Await(ctx, func() bool { return ep.replied.Load() || ep.State() != EndpointActiveConnect }); err != nil {
 		return ep.giveUp(err)
 	}
 
 	var agreed Attr
-	if ep.step("connect", in(ActiveConnect, Connected), func(qp.Time, *gsi.Port) error { agreed = ep.conn.Attr; return nil }) != nil {
+	if ep.step("connect", in(EndpointActiveConnect, EndpointConnected), func(qp.Time, *gsi.Port) error { agreed = ep.conn.Attr; return nil }) != nil {
 		return ep.giveUp(errDisconnectedEarly)
 	}
 	if ep.space == PortSpaceUDP {
-		return ep.step("connect", in(Connected), func(qp.Time, *gsi.Port) error { ep.attr = agreed; return nil })
+		return ep.step("connect", in(EndpointConnected), func(qp.Time, *gsi.Port) error { ep.attr = agreed; return nil })
 	}
 	err := ep.startQP(ctx, agreed)
 	if err == nil {
-		err = ep.step("connect", in(ActiveConnect), func(qp.Time, *gsi.Port) error { return ep.conn.Confirm() })
+		err = ep.step("connect", in(EndpointActiveConnect), func(qp.Time, *gsi.Port) error { return ep.conn.Confirm() })
 	}
 	if err != nil {
 		return ep.giveUp(err)
@@ -184,7 +185,7 @@ func (ep *Endpoint) Connect(ctx context.Context, private []byte) error {
 func (ep *Endpoint) Accept(ctx context.Context, private []byte) error {
 	var offer cm.Offer
 	var agreed Attr
-	if err := ep.step("accept", in(PassiveConnect), func(qp.Time, *gsi.Port) (err error) {
+	if err := ep.step("accept", in(EndpointPassiveConnect), func(qp.Time, *gsi.Port) (err error) {
 		if ep.accepting {
 			return fmt.Errorf("%w: Accept has been called already", ErrState)
 		}
@@ -203,14 +204,14 @@ func (ep *Endpoint) Accept(ctx context.Context, private []byte) error {
 	}
 	if err == nil {
 		ep.qp.qp.OnFirstPacket(func() { ep.engine.Manage(func(qp.Time, *gsi.Port) { ep.conn.DataArrived() }) })
-		err = ep.step("accept", in(PassiveConnect), func(now qp.Time, _ *gsi.Port) error { return ep.conn.Accept(now, offer) })
+		err = ep.step("accept", in(EndpointPassiveConnect), func(now qp.Time, _ *gsi.Port) error { return ep.conn.Accept(now, offer) })
 	}
 	if err == nil {
-		err = ep.signal.Await(ctx, func() bool { return ep.State() != PassiveConnect })
+		err = ep.signal.Await(ctx, func() bool { return ep.State() != EndpointPassiveConnect })
 	}
 	if err == nil {
 		// The peer may have come and gone already.
-		err = ep.step("accept", in(Connected, PassiveDisconnect), func(qp.Time, *gsi.Port) error { return nil })
+		err = ep.step("accept", in(EndpointConnected, EndpointPassiveDisconnect), func(qp.Time, *gsi.Port) error { return nil })
 	}
 	if err != nil {
 		return ep.giveUp(err)
@@ -225,11 +226,11 @@ func (ep *Endpoint) routeBack(ctx context.Context, agreed Attr) error {
 	if err != nil {
 		return err
 	}
-	if err = ep.step("accept", in(PassiveConnect), func(now qp.Time, _ *gsi.Port) error {
+	if err = ep.step("accept", in(EndpointPassiveConnect), func(now qp.Time, _ *gsi.Port) error {
 		if route.MTU() < agreed.MTU {
-			return errors.Join(ep.conn.Reject(now, cm.ReasonMTU, nil), ErrLimit)
+			return errors.Join(ep.conn.Reject(now, ib.ReasonMTU, nil), ErrLimit)
 		}
-		ep.route, ep.conn.Via.Route = route, route.Address().Route
+		ep.route, ep.conn.Via.Route = route, route.Way().Route
 		return nil
 	}); err != nil {
 		route.Release()
@@ -240,25 +241,25 @@ func (ep *Endpoint) routeBack(ctx context.Context, agreed Attr) error {
 // Reject refuses a request, with up to 148 bytes of private data, or for a
 // look-up 136.
 func (ep *Endpoint) Reject(private []byte) error {
-	return ep.step("reject", in(PassiveConnect), func(now qp.Time, _ *gsi.Port) error {
-		return ep.conn.Reject(now, cm.ReasonConsumer, slices.Clone(private))
+	return ep.step("reject", in(EndpointPassiveConnect), func(now qp.Time, _ *gsi.Port) error {
+		return ep.conn.Reject(now, ib.ReasonConsumer, slices.Clone(private))
 	})
 }
 
 // Disconnect ends the connection, and waits for the peer to agree or be given
-// up. The QP goes to Error at once, so requests that have not completed are flushed.
+// up. The QP goes to ERROR at once, so requests that have not completed are flushed.
 func (ep *Endpoint) Disconnect(ctx context.Context) error {
-	if err := ep.step("disconnect", in(Connected, PassiveDisconnect, ActiveDisconnect), func(now qp.Time, _ *gsi.Port) error {
+	if err := ep.step("disconnect", in(EndpointConnected, EndpointPassiveDisconnect, EndpointActiveDisconnect), func(now qp.Time, _ *gsi.Port) error {
 		if ep.abandon(now, nil); ep.conn.State == cm.Closed {
-			ep.moveTo(Disconnected)
+			ep.moveTo(EndpointDisconnected)
 		}
 		return nil
 	}); err != nil {
 		return err
 	}
-	return ep.signal.Await(ctx, func() bool { return ep.State() != ActiveDisconnect })
+	return ep.signal.Await(ctx, func() bool { return ep.State() != EndpointActiveDisconnect })
 }
 
 // Done returns a channel that is closed once either side has ended the
-// connection, or it has failed. The QP is then in Error.
+// connection, or it has failed. The QP is then in ERROR.
 func (ep *Endpoint) Done() <-chan struct{} { return ep.gone }

@@ -6,9 +6,10 @@ import (
 	"log/slog"
 	"sync"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/control"
 	"github.com/xroce/xroce/internal/engine"
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 // Mode chooses where the XDP program runs. It reads and writes itself as text.
@@ -32,8 +33,8 @@ const (
 	TrainsOff  = engine.TrainsOff
 )
 
-// Profile limits how many objects of each kind a device may have. See [qp.Profile].
-type Profile = qp.Profile
+// Profile limits how many objects of each kind a device may have. See [ib.Profile].
+type Profile = ib.Profile
 
 // Options are the choices made at Open. Nil means the defaults.
 type Options struct {
@@ -100,24 +101,24 @@ func (d *Device) Stats() (map[string]uint64, error) { return d.engine.Stats() }
 
 // Limits are what a device enforces.
 type Limits struct {
-	Profile        // how many objects
-	Message    int // bytes
-	QueueDepth int // of a send, receive or shared receive queue
-	CQDepth    int
-	SGE        int // elements in a work request
-	Inline     int // bytes
-	ReadDepth  int // READs and atomics outstanding on a QP, each way
-	GroupQPs   int // attached to one multicast group
-	MACs       int // added filters
-	GIDs       int // the length of the GID table
-	Events     int // unread
+	Profile          // how many objects
+	MessageBytes int // bytes
+	QueueDepth   int // of a send, receive or shared receive queue
+	CQDepth      int
+	SGEs         int // elements in a work request
+	InlineBytes  int // bytes
+	ReadDepth    int // READs and atomics outstanding on a QP, each way
+	GroupQPs     int // attached to one multicast group
+	MACs         int // added filters
+	GIDs         int // the length of the GID table
+	Events       int // unread
 }
 
 // Limits returns the device's limits.
 func (d *Device) Limits() Limits {
 	return Limits{
-		Profile: d.engine.Profile(), Message: qp.MaxMessage, QueueDepth: qp.MaxQueueDepth, CQDepth: qp.MaxCQDepth,
-		SGE: qp.MaxSGE, Inline: qp.MaxInline, ReadDepth: qp.MaxReadDepth,
+		Profile: d.engine.Profile(), MessageBytes: qp.MaxMessage, QueueDepth: qp.MaxQueueDepth, CQDepth: qp.MaxCQDepth,
+		SGEs: qp.MaxSGE, InlineBytes: qp.MaxInline, ReadDepth: qp.MaxReadDepth,
 		GroupQPs: engine.MaxGroupQPs, MACs: engine.MaxMACs, GIDs: engine.GIDTableLen, Events: engine.MaxEvents,
 	}
 }

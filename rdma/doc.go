@@ -17,7 +17,7 @@
 // and serves management datagrams.
 //
 // Plain data types, such as [SendWR], [Completion] and [Attr], are aliases. Their
-// fields are described in package [github.com/xroce/xroce/qp], which a program
+// fields are described in package [github.com/xroce/xroce/ib], which a program
 // need not import. Name the fields that you set: structures may gain more.
 //
 // Every method may be called from several goroutines at once. [Device.Close]

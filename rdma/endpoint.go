@@ -9,52 +9,53 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/xroce/xroce/gsi"
-	"github.com/xroce/xroce/gsi/cm"
-	"github.com/xroce/xroce/gsi/mad"
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/engine"
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/internal/gsi"
+	"github.com/xroce/xroce/internal/gsi/agents"
+	"github.com/xroce/xroce/internal/gsi/cm"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 // PortSpace is a set of port numbers, apart from the kernel's TCP and UDP ports.
-type PortSpace = cm.PortSpace
+type PortSpace = ib.PortSpace
 
 // The port spaces of librdmacm.
 const (
-	PortSpaceTCP = cm.PortSpaceTCP // connections, RC or UC
-	PortSpaceUDP = cm.PortSpaceUDP // datagram services
+	PortSpaceTCP = ib.PortSpaceTCP // connections, RC or UC
+	PortSpaceUDP = ib.PortSpaceUDP // datagram services
 )
 
 // ServiceQKey is the Q_Key of the datagram services and groups of librdmacm.
 const ServiceQKey QKey = 0x01234567
 
 // ErrNoAnswer means that a peer's QP1 stayed silent through every retry.
-var ErrNoAnswer = mad.ErrNoAnswer
+var ErrNoAnswer = agents.ErrNoAnswer
 
 // EndpointState is where an [Endpoint] stands.
 type EndpointState uint32
 
 // The states.
 const (
-	Idle              EndpointState = iota
-	AddressBound                    // after Bind
-	Listening                       // after Listen
-	Queued                          // a request that NextRequest has yet to return
-	RouteResolved                   // after Resolve
-	PassiveConnect                  // a request, until it is accepted and the peer has confirmed
-	ActiveConnect                   // in Connect
-	Connected                       // for a datagram service, looked up
-	PassiveDisconnect               // the peer has disconnected, and we have not called Disconnect
-	ActiveDisconnect                // in Disconnect
-	Disconnected                    // or never connected after all
-	Destroying                      // in Close, and after it
+	EndpointIdle              EndpointState = iota
+	EndpointAddressBound                    // after Bind
+	EndpointListening                       // after Listen
+	EndpointQueued                          // a request that NextRequest has yet to return
+	EndpointRouteResolved                   // after Resolve
+	EndpointPassiveConnect                  // a request, until it is accepted and the peer has confirmed
+	EndpointActiveConnect                   // in Connect
+	EndpointConnected                       // for a datagram service, looked up
+	EndpointPassiveDisconnect               // the peer has disconnected, and we have not called Disconnect
+	EndpointActiveDisconnect                // in Disconnect
+	EndpointDisconnected                    // or never connected after all
+	EndpointDestroying                      // in Close, and after it
 )
 
 func (s EndpointState) String() string {
 	return [...]string{
 		"idle", "address bound", "listening", "queued", "route resolved", "passive connect", "active connect", "connected",
 		"passive disconnect", "active disconnect", "disconnected", "destroying", "unknown",
-	}[min(s, Destroying+1)]
+	}[min(s, EndpointDestroying+1)]
 }
 
 // An Endpoint finds a peer by address and port, through the connection manager.
@@ -96,9 +97,9 @@ func newEndpoint(e *engine.Engine, space PortSpace) *Endpoint {
 func (ep *Endpoint) State() EndpointState { return EndpointState(ep.state.Load()) }
 
 func (ep *Endpoint) moveTo(state EndpointState) {
-	if was := ep.State(); was == Destroying {
+	if was := ep.State(); was == EndpointDestroying {
 		return
-	} else if was < PassiveDisconnect && state >= PassiveDisconnect {
+	} else if was < EndpointPassiveDisconnect && state >= EndpointPassiveDisconnect {
 		close(ep.gone)
 	}
 	ep.state.Store(uint32(state))
@@ -111,9 +112,9 @@ func (ep *Endpoint) step(call string, states []EndpointState, f func(now qp.Time
 		switch state := ep.State(); {
 		case slices.Contains(states, state):
 			err = f(now, port)
-		case state == Destroying:
+		case state == EndpointDestroying:
 			err = fmt.Errorf("endpoint is %w", ErrClosed)
-		case state == Disconnected && ep.conn.Err != nil:
+		case state == EndpointDisconnected && ep.conn.Err != nil:
 			err = fmt.Errorf("%w: cannot %s, as the endpoint is %v: %w", ErrState, call, state, ep.conn.Err)
 		default:
 			err = fmt.Errorf("%w: cannot %s, as the endpoint is %v", ErrState, call, state)
@@ -135,9 +136,9 @@ func (ep *Endpoint) Bind(addr netip.AddrPort) error {
 			return err
 		}
 	}
-	return ep.step("bind", in(Idle), func(_ qp.Time, port *gsi.Port) (err error) {
+	return ep.step("bind", in(EndpointIdle), func(_ qp.Time, port *gsi.Port) (err error) {
 		if ep.binding, err = port.CM.Bind(ep.space, addr); err == nil {
-			ep.moveTo(AddressBound)
+			ep.moveTo(EndpointAddressBound)
 		}
 		return err
 	})
@@ -146,7 +147,7 @@ func (ep *Endpoint) Bind(addr netip.AddrPort) error {
 // Resolve finds the route, the source address and the next hop for a peer.
 func (ep *Endpoint) Resolve(ctx context.Context, peer netip.AddrPort) error {
 	var path Path
-	if err := ep.step("resolve", in(Idle, AddressBound), func(qp.Time, *gsi.Port) error {
+	if err := ep.step("resolve", in(EndpointIdle, EndpointAddressBound), func(qp.Time, *gsi.Port) error {
 		if path = ep.attr.Path; ep.binding != nil {
 			path.Source = ep.binding.Addr.Addr()
 		}
@@ -159,7 +160,7 @@ func (ep *Endpoint) Resolve(ctx context.Context, peer netip.AddrPort) error {
 	if err != nil {
 		return err
 	}
-	if err = ep.step("resolve", in(Idle, AddressBound), func(_ qp.Time, port *gsi.Port) (err error) {
+	if err = ep.step("resolve", in(EndpointIdle, EndpointAddressBound), func(_ qp.Time, port *gsi.Port) (err error) {
 		if ep.binding == nil {
 			if ep.binding, err = port.CM.Bind(ep.space, netip.AddrPortFrom(route.Path.Source, 0)); err != nil {
 				return err
@@ -167,7 +168,7 @@ func (ep *Endpoint) Resolve(ctx context.Context, peer netip.AddrPort) error {
 		}
 		ep.route, ep.remotePort, ep.attr.Path = route, peer.Port(), route.Path
 		ep.attr.MTU = min(route.MTU(), cmp.Or(ep.attr.MTU, route.MTU()))
-		ep.moveTo(RouteResolved)
+		ep.moveTo(EndpointRouteResolved)
 		return nil
 	}); err != nil {
 		route.Release()
@@ -191,8 +192,8 @@ func (ep *Endpoint) NewQP(pd *PD, c QPConfig) (*QP, error) {
 	return q, nil
 }
 
-// UseQP gives the endpoint a QP that stays the caller's. It must be in Reset or
-// Init, or for UD in RTS.
+// UseQP gives the endpoint a QP that stays the caller's. It must be in RESET or
+// INIT, or for UD in RTS.
 func (ep *Endpoint) UseQP(q *QP) error { return ep.adopt(q, false) }
 
 func (ep *Endpoint) adopt(q *QP, owned bool) error {
@@ -201,10 +202,10 @@ func (ep *Endpoint) adopt(q *QP, owned bool) error {
 		return fmt.Errorf("%w: the QP belongs to another device", ErrInvalid)
 	case datagram != (ep.space == PortSpaceUDP):
 		return fmt.Errorf("%w: a %v QP in the %v port space", ErrInvalid, q.config.Type, ep.space)
-	case datagram && state != RTS, !datagram && state > Init:
+	case datagram && state != StateRTS, !datagram && state > StateInit:
 		return fmt.Errorf("%w: the QP is in %v", ErrState, state)
 	}
-	return ep.step("take a QP", in(Idle, AddressBound, RouteResolved, PassiveConnect), func(qp.Time, *gsi.Port) error {
+	return ep.step("take a QP", in(EndpointIdle, EndpointAddressBound, EndpointRouteResolved, EndpointPassiveConnect), func(qp.Time, *gsi.Port) error {
 		if ep.qp != nil {
 			return fmt.Errorf("%w: the endpoint has a QP already", ErrInvalid)
 		}
@@ -223,10 +224,10 @@ func (ep *Endpoint) Modify(change func(*Attr)) error {
 	change(&attr)
 	check := attr
 	check.MTU, check.Path.Peer, check.Path.Source = cmp.Or(attr.MTU, 256), netip.IPv6Loopback(), netip.Addr{}
-	if err := check.Check(RC); err != nil {
+	if err := qp.CheckAttr(&check, RC); err != nil {
 		return err
 	}
-	return ep.step("be modified", in(Idle, AddressBound, Listening, RouteResolved, PassiveConnect), func(qp.Time, *gsi.Port) error {
+	return ep.step("be modified", in(EndpointIdle, EndpointAddressBound, EndpointListening, EndpointRouteResolved, EndpointPassiveConnect), func(qp.Time, *gsi.Port) error {
 		if path := &attr.Path; ep.route != nil {
 			resolved := &ep.route.Path
 			path.Peer, path.Source, path.Type, path.PeerMAC = resolved.Peer, resolved.Source, resolved.Type, resolved.PeerMAC
@@ -274,11 +275,11 @@ func (ep *Endpoint) Close() (err error) {
 	var requests []*Endpoint
 	closed := fmt.Errorf("endpoint is %w", ErrClosed)
 	ep.engine.Manage(func(now qp.Time, _ *gsi.Port) {
-		if ep.State() == Destroying {
+		if ep.State() == EndpointDestroying {
 			err = closed
 			return
 		}
-		ep.moveTo(Destroying)
+		ep.moveTo(EndpointDestroying)
 		if ep.conn != nil {
 			ep.abandon(now, closed)
 			ep.conn.OnChange = nil

@@ -18,8 +18,8 @@ import (
 
 	"golang.org/x/net/nettest"
 
-	"github.com/xroce/xroce/gsi/mad"
 	. "github.com/xroce/xroce/internal/rdmatest"
+	"github.com/xroce/xroce/mad"
 	"github.com/xroce/xroce/rdma"
 )
 

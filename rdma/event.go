@@ -3,26 +3,26 @@ package rdma
 import (
 	"context"
 
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/ib"
 )
 
-// EventKind says what an [Event] reports. See [qp.EventKind].
-type EventKind = qp.EventKind
+// EventKind says what an [Event] reports. See [ib.EventKind].
+type EventKind = ib.EventKind
 
 // The kinds of event.
 const (
-	EventPortUp         = qp.EventPortUp
-	EventPortDown       = qp.EventPortDown
-	EventGIDChange      = qp.EventGIDChange
-	EventDeviceFatal    = qp.EventDeviceFatal
-	EventQPFatal        = qp.EventQPFatal
-	EventQPAccessError  = qp.EventQPAccessError
-	EventQPRequestError = qp.EventQPRequestError
-	EventEstablished    = qp.EventEstablished
-	EventSQDrained      = qp.EventSQDrained
-	EventLastWQE        = qp.EventLastWQE
-	EventCQOverrun      = qp.EventCQOverrun
-	EventSRQLimit       = qp.EventSRQLimit
+	EventPortUp         = ib.EventPortUp
+	EventPortDown       = ib.EventPortDown
+	EventGIDChange      = ib.EventGIDChange
+	EventDeviceFatal    = ib.EventDeviceFatal
+	EventQPFatal        = ib.EventQPFatal
+	EventQPAccessError  = ib.EventQPAccessError
+	EventQPRequestError = ib.EventQPRequestError
+	EventEstablished    = ib.EventEstablished
+	EventSQDrained      = ib.EventSQDrained
+	EventLastWQE        = ib.EventLastWQE
+	EventCQOverrun      = ib.EventCQOverrun
+	EventSRQLimit       = ib.EventSRQLimit
 )
 
 // An Event is something that no completion reports. It names the object

@@ -49,5 +49,5 @@ func TestCopyWrites(t *testing.T) {
 	Check(t, b.PostRecv(rdma.RecvWR{Local: []rdma.SGE{{Length: 8, Key: copies.Remote().Key ^ 1}}}))
 	Check(t, a.PostSend(rdma.SendWR{Op: rdma.WriteImm, Local: a.Span(8), Remote: b.Remote()}))
 	b.Next(rdma.LocalProtectionError)
-	Equal(t, "state", b.Info().State, rdma.Error)
+	Equal(t, "state", b.Info().State, rdma.StateError)
 }

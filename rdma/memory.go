@@ -6,8 +6,9 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/engine"
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 // A PD is a protection domain. A QP, and so its peer, reaches only the memory
@@ -104,13 +105,13 @@ func (mr *MR) Slice(off, n int) SGE {
 // window may be bound to it.
 func (mr *MR) Close() error { return mr.mr.Close() }
 
-// WindowType says who may use a memory window. See [qp.WindowType].
-type WindowType = qp.WindowType
+// WindowType says who may use a memory window. See [ib.WindowType].
+type WindowType = ib.WindowType
 
 // The types of window.
 const (
-	WindowType1 = qp.WindowType1
-	WindowType2 = qp.WindowType2
+	WindowType1 = ib.WindowType1
+	WindowType2 = ib.WindowType2
 )
 
 // An MW is a memory window: a second key to part of a region, with its own
@@ -133,7 +134,7 @@ func (pd *PD) NewMW(typ WindowType) (*MW, error) {
 
 // Bind returns a request that binds mw to n bytes at offset off of mr, under a
 // new key, and what a peer then needs to reach them. The region must allow
-// BindWindows. Binding no bytes withdraws a window of type 1.
+// Bindable. Binding no bytes withdraws a window of type 1.
 func (mw *MW) Bind(mr *MR, off, n int, access Access) (SendWR, Remote) {
 	region := mr.Remote().Add(off)
 	key := mw.mw.Key()&^0xff | Key(mw.tags.Add(1)&0xff)

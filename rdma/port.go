@@ -3,7 +3,7 @@ package rdma
 import (
 	"net/netip"
 
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // PortInfo describes a device's port, and what it obtained from the driver.
@@ -20,7 +20,7 @@ type PortInfo struct {
 	Addrs          []netip.Addr
 	LinkMTU        int
 	MTU            MTU // the largest path MTU, and the longest datagram
-	RateMbit       int // 0 if the driver does not say
+	SpeedMbit      int // 0 if the driver does not say
 	QPs            int
 
 	// Packets dropped for their P_Key or Q_Key.

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/xroce/xroce/internal/engine"
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 // QPConfig fixes a QP's shape for its life. Only SendCQ is needed.
@@ -43,7 +43,7 @@ type QP struct {
 	joins   map[netip.Addr]int // by its endpoints
 }
 
-// NewQP makes a queue pair. An RC or UC one is in Init, where receives may be
+// NewQP makes a queue pair. An RC or UC one is in INIT, where receives may be
 // posted, and waits for [QP.Connect]. A UD one is in RTS, ready for use.
 func (pd *PD) NewQP(c QPConfig) (*QP, error) {
 	if c.SendCQ == nil {
@@ -63,9 +63,9 @@ func (pd *PD) NewQP(c QPConfig) (*QP, error) {
 	if q.qp, err = pd.engine.NewQP(pd.pd, inner, q); err != nil {
 		return nil, err
 	}
-	attr, last := Attr{Access: anyRemote, QKey: c.QKey, SendPSN: engine.RandomPSN()}, Init
+	attr, last := Attr{Access: anyRemote, QKey: c.QKey, SendPSN: engine.RandomPSN()}, StateInit
 	if c.Type == UD {
-		last = RTS
+		last = StateRTS
 	}
 	if err := q.climb(context.Background(), attr, last); err != nil {
 		return nil, errors.Join(err, q.Close())
@@ -81,9 +81,9 @@ var defaultAttr = Attr{
 	Access: anyRemote, ReadsIn: 16, ReadsOut: 16, RNRTimer: 12, Timeout: 250 * time.Millisecond, Retry: 7, RNRRetry: InfiniteRNRRetry,
 }
 
-// climb takes q from Reset or Init up to the state last.
+// climb takes q from RESET or INIT up to the state last.
 func (q *QP) climb(ctx context.Context, attr Attr, last State) error {
-	for attr.State = Init; attr.State <= last; attr.State++ {
+	for attr.State = StateInit; attr.State <= last; attr.State++ {
 		if err := q.Modify(ctx, attr, AttrState|qp.Required(q.config.Type, attr.State-1, attr.State)); err != nil {
 			return err
 		}
@@ -105,7 +105,7 @@ func (q *QP) Describe(addr netip.Addr) Peer {
 	return Peer{Addr: addr, QPN: q.Number(), PSN: engine.RandomPSN(), MTU: q.engine.PortMTU()}
 }
 
-// Connect takes q from Reset or Init to RTS. The other end calls it with the
+// Connect takes q from RESET or INIT to RTS. The other end calls it with the
 // same two descriptions, swapped. It resolves the peer's address, but does not
 // ask whether the peer is there: that shows in the first request.
 //
@@ -125,15 +125,15 @@ func (q *QP) Connect(ctx context.Context, local, remote Peer, tune ...func(*Attr
 	for _, f := range tune {
 		f(&attr)
 	}
-	if err := attr.Check(q.config.Type); err != nil {
+	if err := qp.CheckAttr(&attr, q.config.Type); err != nil {
 		return err
 	}
-	return q.climb(ctx, attr, RTS)
+	return q.climb(ctx, attr, StateRTS)
 }
 
 // Modify sets the masked attributes, all or none, under the rules of the verbs
 // state machine. An error names those that a transition lacks or may not have.
-func (q *QP) Modify(ctx context.Context, attr Attr, mask Mask) error {
+func (q *QP) Modify(ctx context.Context, attr Attr, mask AttrMask) error {
 	return q.qp.Modify(ctx, attr, mask)
 }
 

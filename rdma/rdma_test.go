@@ -126,7 +126,7 @@ func TestFailedCallIsItsStatus(t *testing.T) {
 
 	// A QP that has failed can be reset and connected again.
 	for _, e := range []*End{a, b} {
-		Check(t, e.Modify(Context(t), rdma.Attr{State: rdma.Reset}, rdma.AttrState))
+		Check(t, e.Modify(Context(t), rdma.Attr{State: rdma.StateReset}, rdma.AttrState))
 	}
 	Connect(a, b, home, home)
 	Exercise(t, rdma.RC, a, b, []int{100})
@@ -201,7 +201,7 @@ func TestEventsNameTheirObjects(t *testing.T) {
 	Check(t, errors.Join(srq.PostRecv(make([]rdma.RecvWR, 2)...), srq.Arm(2)))
 	a.Do(rdma.SendWR{Op: rdma.Send})
 	a.Do(rdma.SendWR{Op: rdma.Send})
-	Check(t, a.Modify(Context(t), rdma.Attr{State: rdma.SQD}, rdma.AttrState))
+	Check(t, a.Modify(Context(t), rdma.Attr{State: rdma.StateSQD}, rdma.AttrState))
 	for _, want := range []rdma.Event{
 		{Kind: rdma.EventSRQLimit, SRQ: srq}, {Kind: rdma.EventCQOverrun, CQ: cq}, {Kind: rdma.EventQPFatal, QP: b.QP},
 		{Kind: rdma.EventLastWQE, QP: b.QP}, {Kind: rdma.EventSQDrained, QP: a.QP},
@@ -309,8 +309,8 @@ func TestStatedLimitsAreExact(t *testing.T) {
 	}{
 		"SendDepth": {l.QueueDepth, func(v int) error { return newQP(rdma.QPConfig{SendDepth: v}) }},
 		"RecvDepth": {l.QueueDepth, func(v int) error { return newQP(rdma.QPConfig{RecvDepth: v}) }},
-		"MaxSGE":    {l.SGE, func(v int) error { return newQP(rdma.QPConfig{MaxSGE: v}) }},
-		"MaxInline": {l.Inline, func(v int) error { return newQP(rdma.QPConfig{MaxInline: v}) }},
+		"MaxSGE":    {l.SGEs, func(v int) error { return newQP(rdma.QPConfig{MaxSGE: v}) }},
+		"MaxInline": {l.InlineBytes, func(v int) error { return newQP(rdma.QPConfig{MaxInline: v}) }},
 		"SRQ depth": {l.QueueDepth, func(v int) error { return errorOf(n.PD.NewSRQ(v, 1)) }},
 		"CQ depth":  {l.CQDepth, func(v int) error { return errorOf(n.NewCQ(v)) }},
 		"ReadsOut": {l.ReadDepth, func(v int) error {

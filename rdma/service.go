@@ -6,15 +6,15 @@ import (
 	"fmt"
 	"net/netip"
 
-	"github.com/xroce/xroce/gsi"
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/internal/gsi"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 // Destination returns where to send datagrams for the service that Connect has
 // looked up. It is valid until the endpoint is closed.
 func (ep *Endpoint) Destination(ctx context.Context) (Destination, error) {
 	info := ep.Info()
-	if ep.space == PortSpaceUDP && (info.State != Connected || info.Attr.DestQP == 0) {
+	if ep.space == PortSpaceUDP && (info.State != EndpointConnected || info.Attr.DestQP == 0) {
 		return Destination{}, fmt.Errorf("%w: the endpoint has looked up no service", ErrState)
 	}
 	ah, err := ep.handle(ctx, info.Attr.Path.Peer)
@@ -70,7 +70,7 @@ func (ep *Endpoint) Leave(group netip.Addr) error {
 	return ep.dropHandle(group, ah)
 }
 
-var datagramStates = in(Idle, AddressBound, RouteResolved, Connected)
+var datagramStates = in(EndpointIdle, EndpointAddressBound, EndpointRouteResolved, EndpointConnected)
 
 // handle returns the endpoint's address handle for a host, or for a group, which
 // it joins.

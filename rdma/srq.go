@@ -1,12 +1,15 @@
 package rdma
 
-import "github.com/xroce/xroce/qp"
+import (
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/qp"
+)
 
 // An SRQ is a receive queue that several QPs share.
 type SRQ struct{ srq *qp.SRQ }
 
-// SRQInfo describes an SRQ. See [qp.SRQInfo].
-type SRQInfo = qp.SRQInfo
+// SRQInfo describes an SRQ. See [ib.SRQInfo].
+type SRQInfo = ib.SRQInfo
 
 // NewSRQ makes a queue for depth buffers, of up to maxSGE elements each.
 func (pd *PD) NewSRQ(depth, maxSGE int) (*SRQ, error) {

@@ -1,206 +1,214 @@
 package rdma
 
 import (
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/engine"
-	"github.com/xroce/xroce/loader"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/loader"
 )
 
 type (
 	// QPN is a queue pair number.
-	QPN = wire.QPN
+	QPN = ib.QPN
 	// PSN is a packet sequence number.
-	PSN = wire.PSN
+	PSN = ib.PSN
 	// Key is the key to a region or window; it serves as lkey and rkey.
-	Key = wire.Key
+	Key = ib.Key
 	// QKey is the key that admits datagrams to a QP.
-	QKey = wire.QKey
+	QKey = ib.QKey
 	// PKey is the key of a partition.
-	PKey = wire.PKey
-	// MTU is a path MTU: 256, 512, 1024, 2048 or 4096.
-	MTU = wire.MTU
+	PKey = ib.PKey
+	// MTU is a path MTU: the payload, in bytes, of a full packet.
+	MTU = ib.MTU
 	// MAC is an Ethernet address.
-	MAC = wire.MAC
+	MAC = ib.MAC
 	// VLAN is an 802.1Q tag.
-	VLAN = wire.VLAN
+	VLAN = ib.VLAN
 	// RNRTimer is the code for how long a sender waits when no receive is posted.
-	RNRTimer = wire.RNRTimer
+	RNRTimer = ib.RNRTimer
 )
 
 type (
 	// SendWR is a request for [QP.PostSend].
-	SendWR = qp.SendWR
+	SendWR = ib.SendWR
 	// RecvWR is a buffer for [QP.PostRecv].
-	RecvWR = qp.RecvWR
+	RecvWR = ib.RecvWR
 	// SGE is local memory, from [MR.Slice].
-	SGE = qp.SGE
+	SGE = ib.SGE
 	// Remote is a peer's memory, from its [MR.Remote].
-	Remote = qp.Remote
+	Remote = ib.Remote
 	// Destination is where a datagram goes, from [AH.To].
-	Destination = qp.Destination
+	Destination = ib.Destination
 	// Binding is what a window is to cover, from [MW.Bind].
-	Binding = qp.Binding
+	Binding = ib.Binding
 	// Completion is the end of a request.
-	Completion = qp.Completion
+	Completion = ib.Completion
 )
 
-// Op is the operation of a work request or completion. See [qp.Op].
-type Op = qp.Op
+// The path MTUs.
+const (
+	MTU256  = ib.MTU256
+	MTU512  = ib.MTU512
+	MTU1024 = ib.MTU1024
+	MTU2048 = ib.MTU2048
+	MTU4096 = ib.MTU4096
+)
+
+// Op is the operation of a work request or completion. See [ib.Op].
+type Op = ib.Op
 
 // The operations.
 const (
-	Send            = qp.Send
-	SendImm         = qp.SendImm
-	SendInvalidate  = qp.SendInvalidate
-	Write           = qp.Write
-	WriteImm        = qp.WriteImm
-	Read            = qp.Read
-	FetchAdd        = qp.FetchAdd
-	CompareSwap     = qp.CompareSwap
-	AtomicWrite     = qp.AtomicWrite
-	BindWindow      = qp.BindWindow
-	LocalInvalidate = qp.LocalInvalidate
-	Recv            = qp.Recv
-	RecvWriteImm    = qp.RecvWriteImm
+	Send            = ib.Send
+	SendImm         = ib.SendImm
+	SendInvalidate  = ib.SendInvalidate
+	Write           = ib.Write
+	WriteImm        = ib.WriteImm
+	Read            = ib.Read
+	FetchAdd        = ib.FetchAdd
+	CompareSwap     = ib.CompareSwap
+	AtomicWrite     = ib.AtomicWrite
+	BindWindow      = ib.BindWindow
+	LocalInvalidate = ib.LocalInvalidate
+	Recv            = ib.Recv
+	RecvWriteImm    = ib.RecvWriteImm
 )
 
-// Flags modify a send request. See [qp.Flags].
-type Flags = qp.Flags
+// SendFlags modify a send request. See [ib.SendFlags].
+type SendFlags = ib.SendFlags
 
 // The flags of a send request.
 const (
-	Signaled  = qp.Signaled
-	Fence     = qp.Fence
-	Solicited = qp.Solicited
+	Signaled  = ib.Signaled
+	Fence     = ib.Fence
+	Solicited = ib.Solicited
 )
 
-// Status is the outcome of a work request, and an error. See [qp.Status].
-type Status = qp.Status
+// Status is the outcome of a work request, and an error. See [ib.Status].
+type Status = ib.Status
 
 // The outcomes of a work request.
 const (
-	Success              = qp.Success
-	LocalLengthError     = qp.LocalLengthError
-	LocalQPError         = qp.LocalQPError
-	LocalProtectionError = qp.LocalProtectionError
-	Flushed              = qp.Flushed
-	BindError            = qp.BindError
-	BadResponseError     = qp.BadResponseError
-	RemoteInvalidRequest = qp.RemoteInvalidRequest
-	RemoteAccessError    = qp.RemoteAccessError
-	RemoteOperationError = qp.RemoteOperationError
-	RetryExceeded        = qp.RetryExceeded
-	RNRRetryExceeded     = qp.RNRRetryExceeded
+	Success              = ib.Success
+	LocalLengthError     = ib.LocalLengthError
+	LocalQPError         = ib.LocalQPError
+	LocalProtectionError = ib.LocalProtectionError
+	Flushed              = ib.Flushed
+	BindError            = ib.BindError
+	BadResponseError     = ib.BadResponseError
+	RemoteInvalidRequest = ib.RemoteInvalidRequest
+	RemoteAccessError    = ib.RemoteAccessError
+	RemoteOperationError = ib.RemoteOperationError
+	RetryExceeded        = ib.RetryExceeded
+	RNRRetryExceeded     = ib.RNRRetryExceeded
 )
 
 // Access is a set of permissions. Local reading is always allowed.
-type Access = qp.Access
+type Access = ib.Access
 
 // The permissions. RemoteWrite and RemoteAtomic need LocalWrite too.
 const (
-	LocalWrite   = qp.LocalWrite
-	RemoteWrite  = qp.RemoteWrite
-	RemoteRead   = qp.RemoteRead
-	RemoteAtomic = qp.RemoteAtomic
-	BindWindows  = qp.BindWindows
+	LocalWrite   = ib.LocalWrite
+	RemoteWrite  = ib.RemoteWrite
+	RemoteRead   = ib.RemoteRead
+	RemoteAtomic = ib.RemoteAtomic
+	Bindable     = ib.Bindable
 )
 
 // QPType is a transport service.
-type QPType = qp.Type
+type QPType = ib.QPType
 
 // Reliable connection, unreliable connection and unreliable datagram.
 const (
-	RC = qp.RC
-	UC = qp.UC
-	UD = qp.UD
+	RC = ib.RC
+	UC = ib.UC
+	UD = ib.UD
 )
 
 type (
 	// Attr is all of a QP's attributes.
-	Attr = qp.Attr
-	// Mask is a set of Attr's fields, for [QP.Modify].
-	Mask = qp.Mask
+	Attr = ib.Attr
+	// AttrMask is a set of Attr's fields, for [QP.Modify].
+	AttrMask = ib.AttrMask
 	// State is a QP's state.
-	State = qp.State
+	State = ib.State
 	// Path is the way to a peer.
-	Path = qp.Path
+	Path = ib.Path
 	// GIDType is a version of RoCE.
-	GIDType = qp.GIDType
+	GIDType = ib.GIDType
 	// QPInfo is a QP's attributes, and how the queues stand.
-	QPInfo = qp.Info
+	QPInfo = ib.QPInfo
 )
 
-// The states of a QP. See [qp.State].
+// The states of a QP. See [ib.State].
 const (
-	Reset = qp.Reset
-	Init  = qp.Init
-	RTR   = qp.RTR
-	RTS   = qp.RTS
-	SQD   = qp.SQD
-	SQE   = qp.SQE
-	Error = qp.Error
+	StateReset = ib.StateReset
+	StateInit  = ib.StateInit
+	StateRTR   = ib.StateRTR
+	StateRTS   = ib.StateRTS
+	StateSQD   = ib.StateSQD
+	StateSQE   = ib.StateSQE
+	StateError = ib.StateError
 )
 
-// Stall says, in a [QPInfo], why a QP is not sending. See [qp.Stall].
-type Stall = qp.Stall
+// Stall says, in a [QPInfo], why a QP is not sending. See [ib.Stall].
+type Stall = ib.Stall
 
 // The reasons for not sending.
 const (
-	NotStalled     = qp.NotStalled
-	StallIdle      = qp.StallIdle
-	StallWindow    = qp.StallWindow
-	StallRNR       = qp.StallRNR
-	StallReadDepth = qp.StallReadDepth
-	StallFence     = qp.StallFence
-	StallDrain     = qp.StallDrain
-	StallFailing   = qp.StallFailing
-	StallRate      = qp.StallRate
+	StallNone      = ib.StallNone
+	StallIdle      = ib.StallIdle
+	StallWindow    = ib.StallWindow
+	StallRNR       = ib.StallRNR
+	StallReadDepth = ib.StallReadDepth
+	StallFence     = ib.StallFence
+	StallDrain     = ib.StallDrain
+	StallFailing   = ib.StallFailing
+	StallRate      = ib.StallRate
 )
 
 // The fields of [Attr].
 const (
-	AttrState    = qp.AttrState
-	AttrAccess   = qp.AttrAccess
-	AttrQKey     = qp.AttrQKey
-	AttrPath     = qp.AttrPath
-	AttrMTU      = qp.AttrMTU
-	AttrDestQP   = qp.AttrDestQP
-	AttrRecvPSN  = qp.AttrRecvPSN
-	AttrSendPSN  = qp.AttrSendPSN
-	AttrReadsIn  = qp.AttrReadsIn
-	AttrReadsOut = qp.AttrReadsOut
-	AttrRNRTimer = qp.AttrRNRTimer
-	AttrTimeout  = qp.AttrTimeout
-	AttrRetry    = qp.AttrRetry
-	AttrRNRRetry = qp.AttrRNRRetry
+	AttrState    = ib.AttrState
+	AttrAccess   = ib.AttrAccess
+	AttrQKey     = ib.AttrQKey
+	AttrPath     = ib.AttrPath
+	AttrMTU      = ib.AttrMTU
+	AttrDestQP   = ib.AttrDestQP
+	AttrRecvPSN  = ib.AttrRecvPSN
+	AttrSendPSN  = ib.AttrSendPSN
+	AttrReadsIn  = ib.AttrReadsIn
+	AttrReadsOut = ib.AttrReadsOut
+	AttrRNRTimer = ib.AttrRNRTimer
+	AttrTimeout  = ib.AttrTimeout
+	AttrRetry    = ib.AttrRetry
+	AttrRNRRetry = ib.AttrRNRRetry
 )
 
 // The versions of RoCE.
 const (
-	RoCEv2 = qp.RoCEv2
-	RoCEv1 = qp.RoCEv1
+	RoCEv2 = ib.RoCEv2
+	RoCEv1 = ib.RoCEv1
 )
 
 const (
 	// InfiniteRNRRetry is the RNRRetry that never gives up.
-	InfiniteRNRRetry = qp.InfiniteRNRRetry
+	InfiniteRNRRetry = ib.InfiniteRNRRetry
 	// GRHLen is the size of the header area in front of a received datagram.
-	GRHLen = wire.GRHLen
+	GRHLen = ib.GRHLen
 	// MulticastQP is the QP number to send to a multicast group.
-	MulticastQP = wire.MulticastQP
+	MulticastQP = ib.MulticastQP
 )
 
 // The kinds of error, for [errors.Is]. Missing privilege is [os.ErrPermission],
 // and an unsupported request is [errors.ErrUnsupported].
 var (
-	ErrInvalid     = qp.ErrInvalid         // an argument is wrong
-	ErrState       = qp.ErrState           // the QP's or endpoint's state does not allow the call
-	ErrQueueFull   = qp.ErrQueueFull       // try again after a completion
-	ErrLimit       = qp.ErrLimit           // the request is past one of [Limits]
-	ErrBusy        = qp.ErrBusy            // other objects depend on this one
-	ErrClosed      = qp.ErrClosed          // the object or its device is closed
-	ErrOverrun     = qp.ErrOverrun         // the CQ has lost a completion
+	ErrInvalid     = ib.ErrInvalid         // an argument is wrong
+	ErrState       = ib.ErrState           // the QP's or endpoint's state does not allow the call
+	ErrQueueFull   = ib.ErrQueueFull       // try again after a completion
+	ErrLimit       = ib.ErrLimit           // the request is past one of [Limits]
+	ErrBusy        = ib.ErrBusy            // other objects depend on this one
+	ErrClosed      = ib.ErrClosed          // the object or its device is closed
+	ErrOverrun     = ib.ErrOverrun         // the CQ has lost a completion
 	ErrUnreachable = engine.ErrUnreachable // no route, or no answer to ARP
 	ErrNoInterface = loader.ErrNoInterface // from Open
 	ErrDown        = engine.ErrDown        // from Open

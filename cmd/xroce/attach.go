@@ -12,12 +12,12 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/cli"
 	"github.com/xroce/xroce/internal/control"
 	"github.com/xroce/xroce/internal/daemon"
 	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/internal/version"
-	"github.com/xroce/xroce/qp"
 	"github.com/xroce/xroce/rdma"
 )
 
@@ -95,8 +95,8 @@ func attachCommand() *cobra.Command {
 		defer end(nil)
 		log, deleted := logging.Logger(cmd.ErrOrStderr()), fmt.Errorf("%q has been deleted", iface)
 		options.Logger = log
-		a, err := openAdapter(iface, options, daemon.Config{Access: access, OnPortEvent: func(kind qp.EventKind) {
-			if kind == qp.EventDeviceFatal {
+		a, err := openAdapter(iface, options, daemon.Config{Access: access, OnPortEvent: func(kind ib.EventKind) {
+			if kind == ib.EventDeviceFatal {
 				end(deleted)
 			} else {
 				log.Info(kind.String(), "interface", iface)

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	. "github.com/xroce/xroce/internal/rdmatest"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 func TestDumpShowsCongestionMarks(t *testing.T) {

@@ -18,12 +18,13 @@ import (
 
 	"github.com/gopacket/gopacket/pcapgo"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/cli"
 	. "github.com/xroce/xroce/internal/rdmatest"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
-const samples = "../../wire/testdata/"
+const samples = "../../internal/wire/testdata/"
 
 var le, be = binary.LittleEndian, binary.BigEndian
 
@@ -308,7 +309,7 @@ func TestFaultFlagsAreChecked(t *testing.T) {
 
 func TestDumpCountsANewConnectionAfresh(t *testing.T) {
 	var frames [][]byte
-	for _, psn := range []wire.PSN{0x500000, 0x500001, 7, 8, 9, 8} {
+	for _, psn := range []ib.PSN{0x500000, 0x500001, 7, 8, 9, 8} {
 		frames = append(frames, Forge(forged, wire.Packet{Opcode: wire.SendOnly, DestQP: 2, PSN: psn}))
 	}
 	out, _ := dumpOf(t, plainPcap.file(frames...), "-q", 0)

@@ -12,11 +12,12 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/cli"
 	"github.com/xroce/xroce/internal/control"
 	"github.com/xroce/xroce/internal/fault"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 func faultCommand() *cobra.Command {
@@ -113,10 +114,10 @@ func clearCommand() *cobra.Command {
 	return cmd
 }
 
-func qpFlag(flags *pflag.FlagSet, qps *[]wire.QPN) {
+func qpFlag(flags *pflag.FlagSet, qps *[]ib.QPN) {
 	flags.Func("qp", "only packets to or from the QP with this `number`; may be repeated", func(text string) error {
 		qpn, err := cli.ParseNumber(text, 24)
-		*qps = append(*qps, wire.QPN(qpn))
+		*qps = append(*qps, ib.QPN(qpn))
 		return err
 	})
 }

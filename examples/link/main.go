@@ -69,7 +69,7 @@ func listen(link *datapath.Link, buffers [][128]byte) error {
 			return err
 		}
 		if c := completions[0]; c.Received {
-			fmt.Printf("%v on VLAN %d says %q\n", c.Source, c.VLAN.ID, c.Frame[14:])
+			fmt.Printf("%v on VLAN %d says %q\n", c.SrcMAC, c.VLAN.ID, c.Frame[14:])
 			if err := link.PostRecv(c.ID, buffers[c.ID][:]); err != nil {
 				return err
 			}

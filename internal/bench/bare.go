@@ -4,14 +4,15 @@ import (
 	"cmp"
 	"io"
 
-	"github.com/xroce/xroce/datapath"
-	"github.com/xroce/xroce/loader"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/loader"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/xsk"
 	"github.com/xroce/xroce/rdma"
-	"github.com/xroce/xroce/wire"
 )
 
 const (
-	bareQP    = wire.QPN(2)
+	bareQP    = ib.QPN(2)
 	bareBatch = 32
 )
 
@@ -40,7 +41,7 @@ func (s *session) runBare() error {
 	if _, err := program.Attach(link.Index, mode); err != nil {
 		return err
 	}
-	queue, err := datapath.OpenQueue(link.Index, 0, datapath.Features{MultiBuffer: true})
+	queue, err := xsk.OpenQueue(link.Index, 0, xsk.Features{MultiBuffer: true})
 	if err != nil {
 		return err
 	}
@@ -80,7 +81,7 @@ func cycle(buf []byte, off *int, n int) []byte {
 	return buf[*off-n : *off]
 }
 
-func (s *session) sendBare(queue *datapath.Queue, flow wire.Flow, buf []byte) error {
+func (s *session) sendBare(queue *xsk.Queue, flow wire.Flow, buf []byte) error {
 	var encoder wire.Encoder
 	packet, off := wire.Packet{Opcode: wire.WriteMiddle, DestQP: bareQP}, 0
 	return s.flood(func() error {
@@ -95,7 +96,7 @@ func (s *session) sendBare(queue *datapath.Queue, flow wire.Flow, buf []byte) er
 	})
 }
 
-func (s *session) receiveBare(queue *datapath.Queue, buf []byte) (message, error) {
+func (s *session) receiveBare(queue *xsk.Queue, buf []byte) (message, error) {
 	var decoder wire.Decoder
 	var frames [][]byte
 	var packets []wire.Packet

@@ -52,7 +52,7 @@ func (e *endpoint) churn(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		for e.server && ep.State() == rdma.Connected && ctx.Err() == nil {
+		for e.server && ep.State() == rdma.EndpointConnected && ctx.Err() == nil {
 			e.device.Progress()
 		}
 		return ep.Disconnect(ctx)

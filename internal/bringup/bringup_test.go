@@ -257,7 +257,7 @@ func TestSameHostTakesOver(t *testing.T) {
 	other, _ := r.node.Resolved(rdma.PortSpaceTCP, netip.MustParseAddrPort("127.0.0.1:7471"))
 	Mentions(t, string(Reason(t, other.Connect(Context(t), nil)).PrivateData), "busy")
 	r.succeeds(Initiator{Op: rdma.Write}, 1, true)
-	Eventually(t, "the old connection's end", func() bool { return old.State() == rdma.PassiveDisconnect })
+	Eventually(t, "the old connection's end", func() bool { return old.State() == rdma.EndpointPassiveDisconnect })
 	Must(r.stop())
 }
 

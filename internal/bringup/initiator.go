@@ -11,7 +11,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/internal/qp"
 	"github.com/xroce/xroce/rdma"
 )
 

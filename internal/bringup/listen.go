@@ -91,7 +91,7 @@ func (s *server) objection(request *rdma.EndpointInfo, current *connection) stri
 		return "the target is for another host"
 	case request.Type != s.Type:
 		return "the target is " + s.Type.String()
-	case current != nil && current.host != host && current.endpoint.State() <= rdma.Connected:
+	case current != nil && current.host != host && current.endpoint.State() <= rdma.EndpointConnected:
 		return "the target is busy with another host"
 	}
 	return ""

@@ -7,8 +7,8 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/rdma"
-	"github.com/xroce/xroce/wire"
 )
 
 // A receiver is a target's QP. Each buffer goes round: posted, filled, saved
@@ -64,7 +64,7 @@ func (r *receiver) offer(slot uint64) error {
 }
 
 func (r *receiver) fail() {
-	_ = r.qp.Modify(context.Background(), rdma.Attr{State: rdma.Error}, rdma.AttrState) // only a closed QP refuses
+	_ = r.qp.Modify(context.Background(), rdma.Attr{State: rdma.StateError}, rdma.AttrState) // only a closed QP refuses
 }
 
 // run takes messages until the QP fails, which the end of ctx makes it do. All
@@ -133,10 +133,7 @@ func (r *receiver) complete(ctx context.Context, c *rdma.Completion) error {
 // frame's own source MAC, so nothing waits for ARP.
 func (r *receiver) sender(ctx context.Context, c *rdma.Completion, buffer []byte) (to rdma.Destination, err error) {
 	header, _ := wire.ParseGRH((*[rdma.GRHLen]byte)(buffer)) // the device wrote it
-	path := rdma.Path{Peer: header.Src, Source: header.Dst, PeerMAC: cmp.Or(r.Path.PeerMAC, c.SrcMAC)}
-	if header.V1 {
-		path.Type = rdma.RoCEv1
-	}
+	path := rdma.Path{Peer: header.Src, Source: header.Dst, PeerMAC: cmp.Or(r.Path.PeerMAC, c.SrcMAC), Type: header.Type()}
 	ah := r.replies[path]
 	if ah == nil {
 		if len(r.replies) == maxReplyPaths {

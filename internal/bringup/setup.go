@@ -11,8 +11,8 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/xroce/xroce/internal/qp"
 	"github.com/xroce/xroce/internal/slots"
-	"github.com/xroce/xroce/qp"
 	"github.com/xroce/xroce/rdma"
 )
 
@@ -86,7 +86,7 @@ func (s *Setup) check(size int) error {
 	case s.Depth > maxDepth || s.Depth*size > maxBuffers:
 		return fmt.Errorf("--depth must be at most %d, and its buffers at most %d GiB", maxDepth, maxBuffers>>30)
 	case s.Path.Peer.IsValid():
-		return s.Path.Check()
+		return qp.CheckPath(&s.Path)
 	}
 	return nil
 }

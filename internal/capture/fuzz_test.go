@@ -11,7 +11,7 @@ import (
 
 // The forms of capture are tried through the command, in cmd/xroce.
 func FuzzReader(f *testing.F) {
-	pcap, err := os.ReadFile("../../wire/testdata/cm_rej.pcap")
+	pcap, err := os.ReadFile("../wire/testdata/cm_rej.pcap")
 	if err != nil {
 		f.Fatal(err)
 	}

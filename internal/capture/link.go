@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/wire"
 )
 
 // linkType says what a record starts with.
@@ -29,7 +29,7 @@ func (l linkType) known() bool {
 // toEthernet gives a record an Ethernet header in place of its own, with zeros
 // for the MACs that it does not tell. It reports false if it cannot.
 func (r *Reader) toEthernet(record *trace.Record, link linkType) bool {
-	var source wire.MAC
+	var source ib.MAC
 	var etherType uint16
 	b, be := record.Frame, binary.BigEndian
 	cooked := func(packetType byte) {
@@ -42,11 +42,11 @@ func (r *Reader) toEthernet(record *trace.Record, link linkType) bool {
 		return true
 	case link == linkCooked && len(b) >= 16:
 		cooked(b[1])
-		source, etherType, b = wire.MAC(b[6:]), be.Uint16(b[14:]), b[16:]
+		source, etherType, b = ib.MAC(b[6:]), be.Uint16(b[14:]), b[16:]
 	case link == linkCooked2 && len(b) >= 20:
 		cooked(b[10])
 		record.Interface = be.Uint32(b[4:])
-		source, etherType, b = wire.MAC(b[12:]), be.Uint16(b), b[20:]
+		source, etherType, b = ib.MAC(b[12:]), be.Uint16(b), b[20:]
 	case link == linkCooked, link == linkCooked2, !link.known(), len(b) == 0:
 		return false
 	case b[0]>>4 == 4:

@@ -15,10 +15,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/internal/fault"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/wire"
 )
 
 // Command is what a request asks for.
@@ -36,9 +36,9 @@ const (
 
 // Request is a client's message.
 type Request struct {
-	Command Command   `json:"command"`
-	Remove  *wire.MAC `json:"remove,omitempty"`
-	Add     *wire.MAC `json:"add,omitempty"`
+	Command Command `json:"command"`
+	Remove  *ib.MAC `json:"remove,omitempty"`
+	Add     *ib.MAC `json:"add,omitempty"`
 
 	AddFault    *fault.Rule  `json:"add_fault,omitempty"`
 	RemoveFault *int         `json:"remove_fault,omitempty"` // 0 is all
@@ -56,20 +56,20 @@ type Response struct {
 	Counters    map[string]uint64 `json:"counters,omitempty"`
 	QPs         []QP              `json:"qps,omitzero"`
 	Connections []Connection      `json:"connections,omitzero"`
-	MACs        []wire.MAC        `json:"macs,omitempty"`
+	MACs        []ib.MAC          `json:"macs,omitempty"`
 	Faults      []fault.Rule      `json:"faults,omitzero"`
 }
 
 // QP describes a queue pair.
 type QP struct {
-	Number      wire.QPN   `json:"qpn"`
+	Number      ib.QPN     `json:"qpn"`
 	Type        string     `json:"type"`
 	State       string     `json:"state"`
 	Peer        netip.Addr `json:"peer,omitzero"`
-	DestQP      wire.QPN   `json:"dest_qp"`
-	MTU         wire.MTU   `json:"path_mtu"`
-	SendPSN     wire.PSN   `json:"send_psn"`
-	RecvPSN     wire.PSN   `json:"recv_psn"`
+	DestQP      ib.QPN     `json:"dest_qp"`
+	MTU         ib.MTU     `json:"path_mtu"`
+	SendPSN     ib.PSN     `json:"send_psn"`
+	RecvPSN     ib.PSN     `json:"recv_psn"`
 	SendQueued  int        `json:"send_queued"`
 	RecvQueued  int        `json:"recv_queued"`
 	InFlight    int        `json:"in_flight"`
@@ -84,7 +84,7 @@ type Connection struct {
 	Space  string         `json:"port_space"`
 	Local  netip.AddrPort `json:"local"`
 	Remote netip.AddrPort `json:"remote,omitzero"`
-	QPN    wire.QPN       `json:"qpn,omitzero"`
+	QPN    ib.QPN         `json:"qpn,omitzero"`
 }
 
 const (

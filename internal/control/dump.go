@@ -15,7 +15,7 @@ import (
 
 	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 const (

@@ -18,10 +18,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/gsi"
 	"github.com/xroce/xroce/internal/engine"
+	"github.com/xroce/xroce/internal/gsi"
+	"github.com/xroce/xroce/internal/qp"
 	"github.com/xroce/xroce/internal/slots"
-	"github.com/xroce/xroce/qp"
 )
 
 const (

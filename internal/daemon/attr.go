@@ -2,33 +2,34 @@ package daemon
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/gsi/mad"
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/gsi/agents"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // checkAttr covers the attributes that package qp does not have, and who may set which.
-func (c *client) checkAttr(in *abi.QPAttr, current qp.State) error {
+func (c *client) checkAttr(in *abi.QPAttr, current ib.State) error {
 	has := func(bit uint32) bool { return in.Mask&bit != 0 }
 	switch {
 	case has(attrPort) && in.Port != 1, has(attrPKeyIndex) && in.PKeyIndex != 0:
-		return fmt.Errorf("%w: the device has port 1 and P_Key index 0 only", qp.ErrInvalid)
-	case has(attrState) && current == qp.Reset && in.State == uint32(qp.Init) && (!has(attrPort) || !has(attrPKeyIndex)):
-		return fmt.Errorf("%w: the move to INIT needs the port and the P_Key index", qp.ErrInvalid)
+		return fmt.Errorf("%w: the device has port 1 and P_Key index 0 only", ib.ErrInvalid)
+	case has(attrState) && current == ib.StateReset && in.State == uint32(ib.StateInit) && (!has(attrPort) || !has(attrPKeyIndex)):
+		return fmt.Errorf("%w: the move to INIT needs the port and the P_Key index", ib.ErrInvalid)
 	case has(attrCurrentState) && in.CurrentState != uint32(current):
-		return fmt.Errorf("%w: the QP is in %v", qp.ErrState, current)
+		return fmt.Errorf("%w: the QP is in %v", ib.ErrState, current)
 	case has(attrMigrationState) && in.MigrationState != 0:
-		return fmt.Errorf("%w: path migration", qp.ErrUnsupported)
-	case has(attrQKey) && (in.QKey == uint32(mad.QKey) || in.QKey>>31 != 0 && c.peer.Uid != 0):
+		return fmt.Errorf("%w: path migration", errors.ErrUnsupported)
+	case has(attrQKey) && (in.QKey == uint32(agents.QKey) || in.QKey>>31 != 0 && c.peer.Uid != 0):
 		// A datagram can carry such a key only if its QP has it.
 		return fmt.Errorf("the Q_Key %#x is privileged: %w", in.QKey, unix.EPERM)
 	}
-	return atMost("the state", when(has(attrState), in.State), uint32(qp.Error))
+	return atMost("the state", when(has(attrState), in.State), uint32(ib.StateError))
 }
 
 func (c *client) modifyQP(h abi.Handle, in *abi.QPAttr) (result, error) {
@@ -36,36 +37,36 @@ func (c *client) modifyQP(h abi.Handle, in *abi.QPAttr) (result, error) {
 	if err != nil {
 		return result{}, err
 	}
-	mask, unknown := qp.Mask(0), in.Mask
+	mask, unknown := ib.AttrMask(0), in.Mask
 	for bit, ours := range attrMasks {
 		mask, unknown = mask|when(in.Mask&bit != 0, ours), unknown&^bit
 	}
 	if unknown != 0 {
-		return result{}, fmt.Errorf("%w: attribute mask %#x", qp.ErrUnsupported, unknown)
+		return result{}, fmt.Errorf("%w: attribute mask %#x", errors.ErrUnsupported, unknown)
 	}
-	attr := qp.Attr{
-		State: qp.State(in.State), Access: qp.Access(in.Access) & (qp.LocalWrite | anyRemote), QKey: wire.QKey(in.QKey), MTU: mtuOf(in.MTU),
-		DestQP: wire.QPN(in.DestQP), RecvPSN: wire.PSN(in.RecvPSN & wire.Mask24), SendPSN: wire.PSN(in.SendPSN & wire.Mask24),
+	attr := ib.Attr{
+		State: ib.State(in.State), Access: ib.Access(in.Access) & (ib.LocalWrite | anyRemote), QKey: ib.QKey(in.QKey), MTU: mtuOf(in.MTU),
+		DestQP: ib.QPN(in.DestQP), RecvPSN: ib.PSN(in.RecvPSN & wire.Mask24), SendPSN: ib.PSN(in.SendPSN & wire.Mask24),
 		// Adapters take a READ depth of 0 for 1, and programs rely on it.
 		ReadsIn: max(1, int(in.ReadsIn)), ReadsOut: max(1, int(in.ReadsOut)),
-		RNRTimer: wire.RNRTimer(in.RNRTimer), Timeout: timeoutOf(in.Timeout), Retry: int(in.Retry), RNRRetry: int(in.RNRRetry),
+		RNRTimer: ib.RNRTimer(in.RNRTimer), Timeout: timeoutOf(in.Timeout), Retry: int(in.Retry), RNRRetry: int(in.RNRRetry),
 	}
-	if mask&qp.AttrPath != 0 {
+	if mask&ib.AttrPath != 0 {
 		attr.Path, err = c.pathOf(&in.Path)
 	}
 	if err := cmp.Or(err, c.checkAttr(in, q.core.Info().State)); err != nil {
 		return result{}, err
 	}
-	if mask&qp.AttrState != 0 && attr.State == qp.SQD {
+	if mask&ib.AttrState != 0 && attr.State == ib.StateSQD {
 		q.notifyDrained.Store(in.Mask&attrNotifyDrained != 0 && in.NotifyDrained != 0)
 	}
 	if err := q.core.Modify(c.ctx, attr, mask); err != nil {
 		return result{}, err
 	}
-	if mask&qp.AttrPath != 0 {
+	if mask&ib.AttrPath != 0 {
 		q.path = in.Path
 	}
-	if mask&qp.AttrState != 0 && attr.State == qp.Reset {
+	if mask&ib.AttrState != 0 && attr.State == ib.StateReset {
 		if q.path = (abi.Path{}); q.feed != nil {
 			q.feed.discard()
 		}
@@ -73,7 +74,7 @@ func (c *client) modifyQP(h abi.Handle, in *abi.QPAttr) (result, error) {
 	return result{}, nil
 }
 
-func describeAttr(a *qp.Attr) *abi.QPAttr {
+func describeAttr(a *ib.Attr) *abi.QPAttr {
 	return &abi.QPAttr{
 		State: uint32(a.State), CurrentState: uint32(a.State), Access: uint32(a.Access), MTU: mtuCode(a.MTU), QKey: uint32(a.QKey),
 		RecvPSN: uint32(a.RecvPSN), SendPSN: uint32(a.SendPSN), DestQP: uint32(a.DestQP), Port: 1,
@@ -90,6 +91,6 @@ func (c *client) queryQP(h abi.Handle) (result, error) {
 	info := q.core.Info()
 	out := describeAttr(&info.Attr)
 	out.Path, out.NotifyDrained = q.path, when[uint8](q.notifyDrained.Load(), 1)
-	out.Draining = when[uint8](info.State == qp.SQD && info.InFlight > 0, 1)
+	out.Draining = when[uint8](info.State == ib.StateSQD && info.InFlight > 0, 1)
 	return result{body: out}, nil
 }

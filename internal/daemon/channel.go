@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
-	"github.com/xroce/xroce/qp"
 )
 
 // maxUnread is how many events of each object wait to be fetched. A queue's later
@@ -92,7 +92,7 @@ func (c *client) destroyChannel(h abi.Handle) (result, error) {
 	c.events.Lock()
 	defer c.events.Unlock()
 	if ch.sources > 0 {
-		return result{}, fmt.Errorf("the channel is %w", qp.ErrBusy)
+		return result{}, fmt.Errorf("the channel is %w", ib.ErrBusy)
 	}
 	closeAll(ch.ours, ch.theirs)
 	c.give(channelCost)

@@ -12,9 +12,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
 	"github.com/xroce/xroce/internal/engine"
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 // A client is one connection and all that was made through it. Only its own
@@ -137,7 +138,7 @@ func (c *client) answer(message []byte) []byte {
 	case !c.greeted && request.Op != abi.OpHello:
 		err = fmt.Errorf("the first command must be a greeting: %w", unix.EPROTO)
 	case !ok:
-		err = fmt.Errorf("%w: command %d", qp.ErrUnsupported, request.Op)
+		err = fmt.Errorf("%w: command %d", errors.ErrUnsupported, request.Op)
 	default:
 		out, err = command(c, request.Handle, message[n:])
 	}
@@ -161,11 +162,11 @@ func errno(err error) (number syscall.Errno) {
 	switch {
 	case err == nil, errors.As(err, &number):
 		return number
-	case errors.Is(err, qp.ErrUnsupported):
+	case errors.Is(err, errors.ErrUnsupported):
 		return unix.EOPNOTSUPP
-	case errors.Is(err, qp.ErrBusy):
+	case errors.Is(err, ib.ErrBusy):
 		return unix.EBUSY
-	case errors.Is(err, qp.ErrInvalid), errors.Is(err, qp.ErrState), errors.Is(err, qp.ErrLimit):
+	case errors.Is(err, ib.ErrInvalid), errors.Is(err, ib.ErrState), errors.Is(err, ib.ErrLimit):
 		return unix.EINVAL
 	case errors.Is(err, engine.ErrUnreachable):
 		return unix.EHOSTUNREACH

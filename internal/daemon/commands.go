@@ -4,8 +4,8 @@ import (
 	"encoding/binary"
 	"fmt"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
-	"github.com/xroce/xroce/qp"
 )
 
 // A result is what a command that succeeded has to say.
@@ -79,7 +79,7 @@ func with[In any](f func(*client, abi.Handle, *In) (result, error)) command {
 	return func(c *client, h abi.Handle, body []byte) (result, error) {
 		in := new(In)
 		if _, err := binary.Decode(body, binary.NativeEndian, in); err != nil {
-			return result{}, fmt.Errorf("%w: a body of %d bytes, where %d are due", qp.ErrInvalid, len(body), binary.Size(in))
+			return result{}, fmt.Errorf("%w: a body of %d bytes, where %d are due", ib.ErrInvalid, len(body), binary.Size(in))
 		}
 		return f(c, h, in)
 	}

@@ -9,13 +9,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/gsi"
-	"github.com/xroce/xroce/gsi/cm"
-	"github.com/xroce/xroce/gsi/mad"
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
 	"github.com/xroce/xroce/internal/engine"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/gsi"
+	"github.com/xroce/xroce/internal/gsi/agents"
+	"github.com/xroce/xroce/internal/gsi/cm"
+	"github.com/xroce/xroce/internal/qp"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // enum rdma_cm_event_type
@@ -73,14 +74,14 @@ func (ep *endpoint) report(kind uint32, status int32, private []byte) {
 func (ep *endpoint) join(_ turn, in *abi.Join) (any, error) {
 	path := ep.attr.Path
 	switch path.Peer = ep.owner.addrPortOf(&in.Group).Addr(); {
-	case ep.space != cm.PortSpaceUDP || ep.binding == nil:
-		return nil, fmt.Errorf("%w: only a bound ID of the UDP port space can join a group", qp.ErrInvalid)
+	case ep.space != ib.PortSpaceUDP || ep.binding == nil:
+		return nil, fmt.Errorf("%w: only a bound ID of the UDP port space can join a group", ib.ErrInvalid)
 	case !path.Peer.IsMulticast():
-		return nil, fmt.Errorf("%w: %v is not a multicast address", qp.ErrInvalid, path.Peer)
+		return nil, fmt.Errorf("%w: %v is not a multicast address", ib.ErrInvalid, path.Peer)
 	}
 	path = ep.owner.groupPath(path)
 	d := ep.detail(0, nil)
-	d.Join, d.Route.Path, d.Param = in.Cookie, ep.owner.describe(&path), abi.Param{QPN: uint32(wire.MulticastQP), QKey: serviceQKey}
+	d.Join, d.Route.Path, d.Param = in.Cookie, ep.owner.describe(&path), abi.Param{QPN: uint32(ib.MulticastQP), QKey: serviceQKey}
 	ep.events.report(joined, d)
 	return nil, nil
 }
@@ -89,7 +90,7 @@ func (ep *endpoint) listen(_ turn, backlog *int32) (any, error) {
 	if err := ep.expect(idle, listening); err != nil {
 		return nil, err
 	} else if ep.binding == nil {
-		return nil, fmt.Errorf("%w: the ID is not bound", qp.ErrState)
+		return nil, fmt.Errorf("%w: the ID is not bound", ib.ErrState)
 	}
 	if ep.stage, ep.backlog = listening, min(int(*backlog), maxBacklog); ep.backlog <= 0 {
 		ep.backlog = maxBacklog
@@ -142,8 +143,8 @@ func (c *client) adopt(d *cmDetail, cookie abi.Cookie) (ok bool) {
 func (ep *endpoint) follow(conn *cm.Conn) {
 	ep.stage, ep.conn, ep.was = connecting, conn, conn.State
 	conn.OnChange = func() {
-		var rejection *cm.Rejection
-		was, datagram := ep.was, ep.space == cm.PortSpaceUDP
+		var rejection *ib.Rejection
+		was, datagram := ep.was, ep.space == ib.PortSpaceUDP
 		switch ep.was = conn.State; {
 		case conn.State == cm.Replied:
 			ep.report(connectResponse, 0, conn.Private)
@@ -158,7 +159,7 @@ func (ep *endpoint) follow(conn *cm.Conn) {
 			ep.timeWait = time.AfterFunc(timeWait, func() { ep.events.report(timeWaitExit, exit) })
 		case errors.As(conn.Err, &rejection):
 			ep.report(cmp.Or(when[uint32](datagram, unreachable), rejected), int32(rejection.Reason), rejection.PrivateData)
-		case errors.Is(conn.Err, mad.ErrNoAnswer):
+		case errors.Is(conn.Err, agents.ErrNoAnswer):
 			ep.report(unreachable, -int32(unix.ETIMEDOUT), nil)
 		default:
 			ep.report(connectError, -int32(errno(conn.Err)), nil)
@@ -168,21 +169,21 @@ func (ep *endpoint) follow(conn *cm.Conn) {
 
 // connectionAttr returns what the QP needs to reach a state.
 func (ep *endpoint) connectionAttr(_ turn, state *uint32) (any, error) {
-	to, attr, typ := qp.State(min(*state, uint32(qp.Error))), ep.attr, when(ep.space == cm.PortSpaceUDP, qp.UD)
+	to, attr, typ := ib.State(min(*state, uint32(ib.StateError))), ep.attr, when(ep.space == ib.PortSpaceUDP, ib.UD)
 	switch {
-	case to < qp.Init || to > qp.RTS:
-		return nil, fmt.Errorf("%w: no connection needs the state %v", qp.ErrInvalid, to)
-	case typ == qp.UD:
+	case to < ib.StateInit || to > ib.StateRTS:
+		return nil, fmt.Errorf("%w: no connection needs the state %v", ib.ErrInvalid, to)
+	case typ == ib.UD:
 		attr.QKey = serviceQKey
 	case ep.conn != nil && ep.conn.State != cm.Requesting:
 		attr, typ = ep.conn.Attr, ep.conn.Type
 		attr.Access, attr.RNRTimer, attr.Path.Peer = ep.attr.Access, ep.attr.RNRTimer, ep.attr.Path.Peer
-	case to != qp.Init:
-		return nil, fmt.Errorf("%w: the peer's attributes are not known yet", qp.ErrState)
+	case to != ib.StateInit:
+		return nil, fmt.Errorf("%w: the peer's attributes are not known yet", ib.ErrState)
 	}
 	attr.State = to
 	out := describeAttr(&attr)
-	out.Path, out.Mask = ep.owner.describe(&attr.Path), attrState|when[uint32](to == qp.Init, attrPort|attrPKeyIndex)
+	out.Path, out.Mask = ep.owner.describe(&attr.Path), attrState|when[uint32](to == ib.StateInit, attrPort|attrPKeyIndex)
 	for bit, ours := range attrMasks {
 		out.Mask |= when(ours&qp.Required(typ, to-1, to) != 0, bit)
 	}
@@ -196,13 +197,13 @@ func private(in *abi.Param) []byte {
 // offer reads a client's side of a connection. The QP that it names need not
 // exist, but must not be another process's: a peer would end that one's connection.
 func (ep *endpoint) offer(in *abi.Param) (cm.Offer, *engine.QP, error) {
-	o := cm.Offer{Attr: ep.attr, QPN: wire.QPN(in.QPN & wire.Mask24), SRQ: in.SRQ != 0, Private: private(in)}
+	o := cm.Offer{Attr: ep.attr, QPN: ib.QPN(in.QPN & wire.Mask24), SRQ: in.SRQ != 0, Private: private(in)}
 	o.Attr.ReadsIn, o.Attr.ReadsOut = min(int(in.ReadsIn), qp.MaxReadDepth), min(int(in.ReadsOut), qp.MaxReadDepth)
 	o.Attr.Retry, o.Attr.RNRRetry = min(int(in.Retry), 7), min(int(in.RNRRetry), 7)
-	if ep.space == cm.PortSpaceUDP {
-		o.Type, o.Attr.QKey = qp.UD, serviceQKey
-	} else if in.Type == firstQPType+uint8(qp.UC) {
-		o.Type = qp.UC
+	if ep.space == ib.PortSpaceUDP {
+		o.Type, o.Attr.QKey = ib.UD, serviceQKey
+	} else if in.Type == firstQPType+uint8(ib.UC) {
+		o.Type = ib.UC
 	}
 	switch q := ep.owner.findQP(o.QPN); {
 	case o.QPN == wire.GSI, q != nil && q.owner.peer != ep.owner.peer:
@@ -218,9 +219,9 @@ func (ep *endpoint) connect(t turn, in *abi.Param) (any, error) {
 	if err := cmp.Or(ep.expect(routeResolved), err); err != nil {
 		return nil, err
 	} else if ep.route == nil {
-		return nil, fmt.Errorf("%w: a multicast group takes no connections", qp.ErrInvalid)
+		return nil, fmt.Errorf("%w: a multicast group takes no connections", ib.ErrInvalid)
 	}
-	conn, err := ep.binding.Connect(t.now, ep.route.Address(), ep.remote.Port(), offer)
+	conn, err := ep.binding.Connect(t.now, ep.route.Way(), ep.remote.Port(), offer)
 	if err == nil {
 		ep.follow(conn)
 	}
@@ -233,7 +234,7 @@ func (ep *endpoint) accept(t turn, in *abi.Param) (any, error) {
 		return nil, err
 	}
 	conn, e := ep.conn, ep.owner.engine
-	if offer.Type = conn.Type; q != nil && conn.Type != qp.UD {
+	if offer.Type = conn.Type; q != nil && conn.Type != ib.UD {
 		q.OnFirstPacket(func() { e.Manage(func(qp.Time, *gsi.Port) { conn.DataArrived() }) })
 	}
 	return nil, connectionError(conn.Accept(t.now, offer))
@@ -241,7 +242,7 @@ func (ep *endpoint) accept(t turn, in *abi.Param) (any, error) {
 
 // connectionError gives an errno to a connection that has failed meanwhile.
 func connectionError(err error) error {
-	if errors.As(err, new(*cm.Rejection)) || errors.Is(err, mad.ErrNoAnswer) {
+	if errors.As(err, new(*ib.Rejection)) || errors.Is(err, agents.ErrNoAnswer) {
 		return fmt.Errorf("%w: %w", err, unix.ECONNABORTED)
 	}
 	return err
@@ -254,10 +255,10 @@ func (ep *endpoint) reject(t turn, in *abi.Param) (any, error) {
 	// The caller needs no event to tell it what it has done.
 	conn, follower := ep.conn, ep.conn.OnChange
 	if conn.OnChange = nil; conn.State == cm.Replied {
-		conn.Abandon(t.now, qp.ErrClosed)
+		conn.Abandon(t.now, ib.ErrClosed)
 		return nil, nil
 	}
-	err := conn.Reject(t.now, cm.ReasonConsumer, private(in))
+	err := conn.Reject(t.now, ib.ReasonConsumer, private(in))
 	if err != nil {
 		conn.OnChange = follower
 	}
@@ -276,15 +277,15 @@ func (ep *endpoint) establish(turn, *nothing) (any, error) {
 	case ep.conn.State == cm.Connected:
 		return nil, unix.EISCONN
 	}
-	return nil, fmt.Errorf("%w: the connection is %v", qp.ErrState, ep.conn.State)
+	return nil, fmt.Errorf("%w: the connection is %v", ib.ErrState, ep.conn.State)
 }
 
 func (ep *endpoint) disconnect(t turn, _ *nothing) (any, error) {
 	if err := ep.expect(connecting); err != nil {
 		return nil, err
 	}
-	if ep.conn.DataArrived(); ep.conn.State < cm.Connected || ep.space == cm.PortSpaceUDP {
-		return nil, fmt.Errorf("%w: the ID is not connected", qp.ErrState)
+	if ep.conn.DataArrived(); ep.conn.State < cm.Connected || ep.space == ib.PortSpaceUDP {
+		return nil, fmt.Errorf("%w: the ID is not connected", ib.ErrState)
 	}
 	ep.conn.Abandon(t.now, nil)
 	return nil, nil

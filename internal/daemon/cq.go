@@ -6,8 +6,9 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 // A completionQueue is the qp.Outlet of a client's CQ.
@@ -22,7 +23,7 @@ type completionQueue struct {
 
 func (c *client) newCompletionRing(depth uint32) (ring, error) {
 	if depth == 0 {
-		return ring{}, fmt.Errorf("%w: a CQ of no entries", qp.ErrInvalid)
+		return ring{}, fmt.Errorf("%w: a CQ of no entries", ib.ErrInvalid)
 	} else if err := atMost("the CQ's depth", depth, maxCQDepth); err != nil {
 		return ring{}, err
 	}
@@ -54,7 +55,7 @@ func (c *client) createCQ(h abi.Handle, in *abi.Queue) (result, error) {
 }
 
 // Put implements qp.Outlet.
-func (cq *completionQueue) Put(c qp.Completion) bool {
+func (cq *completionQueue) Put(c ib.Completion) bool {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	cq.bells.attend()
@@ -71,7 +72,7 @@ func (cq *completionQueue) Put(c qp.Completion) bool {
 	} else {
 		atomic.OrUint32(&r.header.Flags, abi.Overrun)
 	}
-	wanted := abi.ArmedAny | when[uint32](c.Solicited || c.Status != qp.Success || !room, abi.ArmedSolicited)
+	wanted := abi.ArmedAny | when[uint32](c.Solicited || c.Status != ib.Success || !room, abi.ArmedSolicited)
 	if atomic.LoadUint32(&r.header.Flags)&wanted != 0 {
 		atomic.AndUint32(&r.header.Flags, ^uint32(abi.ArmedAny|abi.ArmedSolicited))
 		cq.events.raise(0)

@@ -16,9 +16,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/engine"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
 )
 
 // Config is what a caller chooses at Serve.
@@ -30,7 +29,7 @@ type Config struct {
 	Version string
 	Logger  *slog.Logger
 	// OnPortEvent, if set, hears of what concerns the whole port.
-	OnPortEvent func(qp.EventKind)
+	OnPortEvent func(ib.EventKind)
 }
 
 // A Daemon serves one engine.
@@ -48,7 +47,7 @@ type Daemon struct {
 
 	mu      sync.Mutex
 	clients map[*client]bool
-	qps     map[wire.QPN]*queuePair
+	qps     map[ib.QPN]*queuePair
 
 	stop    context.CancelFunc
 	running sync.WaitGroup
@@ -60,7 +59,7 @@ func Serve(e *engine.Engine, c Config) (*Daemon, error) {
 	ctx, stop := context.WithCancel(context.Background())
 	d := &Daemon{
 		Config: c, engine: e, stop: stop,
-		clients: make(map[*client]bool), commons: newCommons(), qps: make(map[wire.QPN]*queuePair),
+		clients: make(map[*client]bool), commons: newCommons(), qps: make(map[ib.QPN]*queuePair),
 	}
 	d.Logger = cmp.Or(c.Logger, slog.Default())
 	if err := d.start(); err != nil {
@@ -134,7 +133,7 @@ func (d *Daemon) forwardEvents(ctx context.Context) {
 		kind := asyncEvents[event.Kind]
 		switch owner := event.Owner.(type) {
 		case *queuePair:
-			if event.Kind != qp.EventSQDrained || owner.notifyDrained.Load() {
+			if event.Kind != ib.EventSQDrained || owner.notifyDrained.Load() {
 				owner.async.raise(kind)
 			}
 		case *completionQueue:
@@ -147,7 +146,7 @@ func (d *Daemon) forwardEvents(ctx context.Context) {
 	}
 }
 
-func (d *Daemon) portChanged(kind qp.EventKind) {
+func (d *Daemon) portChanged(kind ib.EventKind) {
 	if err := d.publish(); err != nil {
 		d.Logger.Warn("xroce: update the device's sysfs files", "error", err)
 	}
@@ -155,7 +154,7 @@ func (d *Daemon) portChanged(kind qp.EventKind) {
 	clients := slices.Collect(maps.Keys(d.clients))
 	d.mu.Unlock()
 	for _, c := range clients {
-		if kind == qp.EventDeviceFatal {
+		if kind == ib.EventDeviceFatal {
 			_ = c.conn.Close() // the end of its session is that event
 		} else {
 			c.port.raise(asyncEvents[kind])

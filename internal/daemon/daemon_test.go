@@ -13,12 +13,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/gsi/cm"
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
 	"github.com/xroce/xroce/internal/engine"
 	. "github.com/xroce/xroce/internal/rdmatest"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
 )
 
 func (r *raw) hungUp() {
@@ -75,10 +73,10 @@ func TestOthersObjectsAreOutOfReach(t *testing.T) {
 	r.close()
 
 	a, b := pair(t, d)
-	Equal(t, "reading with another's key", a.post(abi.Send{Opcode: opWrite, Key: b.key}, victim.key, 64), qp.LocalProtectionError)
+	Equal(t, "reading with another's key", a.post(abi.Send{Opcode: opWrite, Key: b.key}, victim.key, 64), ib.LocalProtectionError)
 	Same(t, "where the secret would have gone", b.buffer, make([]byte, 4096))
 	a, _ = pair(t, d)
-	Equal(t, "writing with it", a.post(abi.Send{Opcode: opWrite, Key: victim.key}, a.key, 64), qp.RemoteAccessError)
+	Equal(t, "writing with it", a.post(abi.Send{Opcode: opWrite, Key: victim.key}, a.key, 64), ib.RemoteAccessError)
 	Same(t, "the victim's memory", victim.buffer, secret)
 
 	config := smallQP
@@ -89,9 +87,9 @@ func TestOthersObjectsAreOutOfReach(t *testing.T) {
 		abi.QPAttr{Mask: attrState | attrPort | attrPKeyIndex | attrQKey, State: 1, Port: 1, QKey: 0x80010000}, unix.EPERM)
 
 	d.mu.Lock()
-	d.qps[wire.QPN(victim.qpn)].owner.peer.Pid++ // as if it were another process
+	d.qps[ib.QPN(victim.qpn)].owner.peer.Pid++ // as if it were another process
 	d.mu.Unlock()
-	id := a.call(abi.OpCreateID, 1, abi.NewID{Space: uint32(cm.PortSpaceTCP)}, nil)
+	id := a.call(abi.OpCreateID, 1, abi.NewID{Space: uint32(ib.PortSpaceTCP)}, nil)
 	a.call(abi.OpResolveAddr, id, abi.Resolve{Peer: abi.Addr{IP: localhost, Family: unix.AF_INET}}, nil)
 	Eventually(t, "the address", func() bool { reply, _ := a.try(abi.OpResolveRoute, id, nil); return reply.Error == 0 })
 	a.refused(abi.OpConnect, id, abi.Param{QPN: victim.qpn}, unix.EPERM)
@@ -172,13 +170,13 @@ func TestATurnIsBounded(t *testing.T) {
 	u.call(abi.OpResizeCQ, 1, uint32(maxQueueDepth), nil)
 	h := u.call(abi.OpCreateQP, 1, config, &made)
 	send := u.mapRing(0, made.Send)
-	u.call(abi.OpModifyQP, h, abi.QPAttr{Mask: attrState, State: uint32(qp.Error)}, nil)
+	u.call(abi.OpModifyQP, h, abi.QPAttr{Mask: attrState, State: uint32(ib.StateError)}, nil)
 
 	// The bell itself stays silent, so that the turn is ours.
 	atomic.StoreUint32(&send.header.Tail, maxQueueDepth)
 	atomic.StoreUint64(&u.bells.QPs[0], 1<<(h-1))
 	atomic.StoreUint64(&u.bells.Words[0], 1)
-	d.findQP(wire.QPN(made.QPN)).owner.serveBells()
+	d.findQP(ib.QPN(made.QPN)).owner.serveBells()
 	Equal(t, "flushed in one turn", atomic.LoadUint32(&send.header.Head), 1024)
 	u.call(abi.OpNop, 0, nil, nil)
 	Equal(t, "and before the next command", atomic.LoadUint32(&send.header.Head), maxQueueDepth)
@@ -200,19 +198,19 @@ func TestNonsenseInAQueue(t *testing.T) {
 	check := bystander(t, d)
 	for _, e := range []abi.Send{{Opcode: 1 << 30}, {Opcode: opSend, Count: 1 << 30}, {Opcode: opSend, Flags: sendInline, Count: 65}} {
 		a, _ := pair(t, d)
-		Equal(t, fmt.Sprintf("%+v", e), a.post(e, a.key, 1), qp.LocalQPError)
+		Equal(t, fmt.Sprintf("%+v", e), a.post(e, a.key, 1), ib.LocalQPError)
 	}
 	a, b := pair(t, d)
 	atomic.StoreUint32(&a.send.header.Tail, 1<<31)
 	a.ring()
 	check(t)
-	Equal(t, "once the position is right again", a.post(abi.Send{Opcode: opWrite, Key: b.key}, a.key, 1), qp.Success)
+	Equal(t, "once the position is right again", a.post(abi.Send{Opcode: opWrite, Key: b.key}, a.key, 1), ib.Success)
 }
 
 func TestAClientThatStopsReading(t *testing.T) {
 	d := start(t)
 	check, u := bystander(t, d), open(t, d)
-	id := u.call(abi.OpCreateID, 1, abi.NewID{Space: uint32(cm.PortSpaceUDP)}, nil)
+	id := u.call(abi.OpCreateID, 1, abi.NewID{Space: uint32(ib.PortSpaceUDP)}, nil)
 	u.call(abi.OpBind, id, abi.Addr{Family: unix.AF_INET6}, nil)
 	join := abi.Join{Group: abi.Addr{IP: abi.GID{Raw: [16]byte{0xff, 0x0e, 15: 1}}, Family: unix.AF_INET6}}
 	for range maxUnread {

@@ -4,13 +4,15 @@ import (
 	"cmp"
 	"fmt"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
 	"github.com/xroce/xroce/internal/engine"
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/internal/qp"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 func guid(s *engine.Status) [8]byte {
-	addr := s.MAC.LinkLocal().As16()
+	addr := wire.LinkLocal(s.MAC).As16()
 	return [8]byte(addr[8:])
 }
 
@@ -39,7 +41,7 @@ var rates = [...]rate{
 // rateOf returns the highest that the link reaches. One that does not say, has 10 Gbit/s.
 func rateOf(s *engine.Status) (found rate) {
 	for _, r := range rates {
-		if found.mbit == 0 || r.mbit <= cmp.Or(s.RateMbit, 10000) {
+		if found.mbit == 0 || r.mbit <= cmp.Or(s.SpeedMbit, 10000) {
 			found = r
 		}
 	}
@@ -65,20 +67,20 @@ func (c *client) queryGIDs(abi.Handle) (result, error) {
 }
 
 // pathOf reads a path whose source is an index in the GID table.
-func (d *Daemon) pathOf(p *abi.Path) (qp.Path, error) {
+func (d *Daemon) pathOf(p *abi.Path) (ib.Path, error) {
 	for _, g := range d.engine.GIDs() {
 		if g.Index == int(p.GIDIndex) {
-			return qp.Path{
+			return ib.Path{
 				Peer: addrOf(p.Peer), Source: d.engine.Scoped(g.Addr, g.VLAN), Type: g.Type,
 				TrafficClass: p.TrafficClass, HopLimit: p.HopLimit, FlowLabel: p.FlowLabel & 0xfffff, Priority: p.Priority & 7,
 			}, nil
 		}
 	}
-	return qp.Path{}, fmt.Errorf("%w: entry %d of the GID table is empty", qp.ErrInvalid, p.GIDIndex)
+	return ib.Path{}, fmt.Errorf("%w: entry %d of the GID table is empty", ib.ErrInvalid, p.GIDIndex)
 }
 
 // describe is the reverse of pathOf.
-func (d *Daemon) describe(p *qp.Path) abi.Path {
+func (d *Daemon) describe(p *ib.Path) abi.Path {
 	out := abi.Path{Peer: gidOf(p.Peer), FlowLabel: p.FlowLabel, HopLimit: p.HopLimit, TrafficClass: p.TrafficClass, Priority: p.Priority}
 	for _, g := range d.engine.GIDs() {
 		if g.Addr == p.Source.WithZone("") && g.Type == p.Type && g.Interface == cmp.Or(p.Peer.Zone(), g.Interface) {

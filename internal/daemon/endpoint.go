@@ -3,16 +3,18 @@ package daemon
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 	"time"
 
-	"github.com/xroce/xroce/gsi"
-	"github.com/xroce/xroce/gsi/cm"
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
 	"github.com/xroce/xroce/internal/engine"
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/internal/gsi"
+	"github.com/xroce/xroce/internal/gsi/cm"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 // stage is how far an endpoint has come before it has a connection.
@@ -33,13 +35,13 @@ const (
 type endpoint struct {
 	owner  *client
 	events *source
-	space  cm.PortSpace
+	space  ib.PortSpace
 	stage  stage
 
 	binding       *cm.Binding
 	local, remote netip.AddrPort
 	oneFamily     bool
-	attr          qp.Attr // what it will ask for
+	attr          ib.Attr // what it will ask for
 	route         *engine.Route
 	cancel        context.CancelFunc // ends the resolving
 
@@ -76,22 +78,22 @@ func (ep *endpoint) expect(stages ...stage) error {
 	if slices.Contains(stages, ep.stage) {
 		return nil
 	}
-	return fmt.Errorf("%w: the ID is %s", qp.ErrState,
+	return fmt.Errorf("%w: the ID is %s", ib.ErrState,
 		[...]string{"not resolved", "listening", "being resolved", "without a route", "resolved", "in a connection", "destroyed"}[ep.stage])
 }
 
 // defaultAttr outlasts a peer that a busy machine has stopped for some seconds.
-var defaultAttr = qp.Attr{Access: anyRemote, Timeout: timeoutOf(19), RNRTimer: 12}
+var defaultAttr = ib.Attr{Access: anyRemote, Timeout: timeoutOf(19), RNRTimer: 12}
 
 func (c *client) createID(h abi.Handle, in *abi.NewID) (result, error) {
 	channel, err := c.channels.get(h)
 	if err != nil {
 		return result{}, err
-	} else if in.Space != uint32(cm.PortSpaceTCP) && in.Space != uint32(cm.PortSpaceUDP) {
-		return result{}, fmt.Errorf("%w: port space %#04x", qp.ErrUnsupported, in.Space)
+	} else if in.Space != uint32(ib.PortSpaceTCP) && in.Space != uint32(ib.PortSpaceUDP) {
+		return result{}, fmt.Errorf("%w: port space %#04x", errors.ErrUnsupported, in.Space)
 	}
 	h, _, err = c.endpoints.make(func() (*endpoint, error) {
-		return &endpoint{owner: c, events: c.newSource(in.Cookie, channel), space: cm.PortSpace(in.Space), attr: defaultAttr}, nil
+		return &endpoint{owner: c, events: c.newSource(in.Cookie, channel), space: ib.PortSpace(in.Space), attr: defaultAttr}, nil
 	})
 	return result{handle: h}, err
 }
@@ -123,7 +125,7 @@ func (ep *endpoint) destroy(now qp.Time) {
 	}
 	if ep.conn != nil {
 		ep.conn.OnChange = nil
-		ep.conn.Abandon(now, qp.ErrClosed)
+		ep.conn.Abandon(now, ib.ErrClosed)
 	}
 	if ep.binding != nil {
 		ep.binding.Close()
@@ -171,7 +173,7 @@ func (ep *endpoint) setOption(_ turn, in *abi.Option) (any, error) {
 			ep.conn.Attr.Timeout = ep.attr.Timeout
 		}
 	default:
-		return nil, fmt.Errorf("%w: option %d", qp.ErrUnsupported, in.Name)
+		return nil, fmt.Errorf("%w: option %d", errors.ErrUnsupported, in.Name)
 	}
 	return nil, nil
 }

@@ -6,11 +6,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/gsi"
-	"github.com/xroce/xroce/gsi/cm"
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
+	"github.com/xroce/xroce/internal/gsi"
+	"github.com/xroce/xroce/internal/qp"
 	. "github.com/xroce/xroce/internal/rdmatest"
-	"github.com/xroce/xroce/qp"
 )
 
 // harmless runs a client's misdeeds, and checks that they leave no trace.
@@ -32,7 +32,7 @@ func step(op abi.Op, h byte, in any) string {
 }
 
 func FuzzCommands(f *testing.F) {
-	tcp, udp := abi.NewID{Space: uint32(cm.PortSpaceTCP)}, abi.NewID{Space: uint32(cm.PortSpaceUDP)}
+	tcp, udp := abi.NewID{Space: uint32(ib.PortSpaceTCP)}, abi.NewID{Space: uint32(ib.PortSpaceUDP)}
 	here, event := abi.Addr{IP: localhost, Family: unix.AF_INET, Port: 7471}, step(abi.OpGetEvent, 1, abi.Cookie(1))
 	meet := func(id abi.NewID) string {
 		return step(abi.OpCreateID, 1, id) + step(abi.OpBind, 1, here) + step(abi.OpListen, 1, int32(1)) + step(abi.OpCreateID, 1, id) +

@@ -2,11 +2,13 @@ package daemon
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"math"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 func (c *client) allocPD(abi.Handle) (result, error) {
@@ -18,12 +20,12 @@ func (c *client) registration(in *abi.Region) (*qp.PD, qp.Registration, error) {
 	pd, noPD := c.pds.get(in.PD)
 	space, noSpace := c.spaces.get(in.Space)
 	access := in.Access &^ (optionalAccess | hugePages | zeroBased)
-	r := qp.Registration{Memory: foreign{space, in.Addr}, IOVA: when(in.Access&zeroBased == 0, in.IOVA), Length: in.Length, Access: qp.Access(access)}
+	r := qp.Registration{Memory: foreign{space, in.Addr}, IOVA: when(in.Access&zeroBased == 0, in.IOVA), Length: in.Length, Access: ib.Access(access)}
 	switch {
 	case access > math.MaxUint8:
-		return nil, r, fmt.Errorf("%w: access bits %#x", qp.ErrUnsupported, access)
+		return nil, r, fmt.Errorf("%w: access bits %#x", errors.ErrUnsupported, access)
 	case in.Addr > math.MaxInt64 || in.Length > math.MaxInt64-in.Addr:
-		return nil, r, fmt.Errorf("%w: %d bytes at %#x are not a process's memory", qp.ErrInvalid, in.Length, in.Addr)
+		return nil, r, fmt.Errorf("%w: %d bytes at %#x are not a process's memory", ib.ErrInvalid, in.Length, in.Addr)
 	}
 	return pd, r, cmp.Or(noPD, noSpace)
 }
@@ -53,10 +55,10 @@ func (c *client) allocMW(h abi.Handle, typ *uint32) (result, error) {
 	pd, err := c.pds.get(h)
 	if err != nil {
 		return result{}, err
-	} else if *typ != uint32(qp.WindowType1) && *typ != uint32(qp.WindowType2) {
-		return result{}, fmt.Errorf("%w: memory window type %d", qp.ErrInvalid, *typ)
+	} else if *typ != uint32(ib.WindowType1) && *typ != uint32(ib.WindowType2) {
+		return result{}, fmt.Errorf("%w: memory window type %d", ib.ErrInvalid, *typ)
 	}
-	h, mw, err := c.mws.make(func() (*qp.MW, error) { return pd.NewMW(qp.WindowType(*typ)) })
+	h, mw, err := c.mws.make(func() (*qp.MW, error) { return pd.NewMW(ib.WindowType(*typ)) })
 	if err != nil {
 		return result{}, err
 	}

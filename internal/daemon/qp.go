@@ -2,15 +2,16 @@ package daemon
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 	"sync/atomic"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
 	"github.com/xroce/xroce/internal/engine"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 // A queuePair is a client's QP.
@@ -45,13 +46,13 @@ func (c *client) createQP(h abi.Handle, in *abi.QPConfig) (result, error) {
 		atMost("the send queue's depth", caps.SendDepth, maxQueueDepth), atMost("the number of SGEs", caps.SendSGE, qp.MaxSGE),
 		atMost("the inline size", caps.Inline, qp.MaxInline)); err != nil {
 		return result{}, err
-	} else if in.Type < firstQPType || in.Type > firstQPType+uint32(qp.UD) {
-		return result{}, fmt.Errorf("%w: QP type %d", qp.ErrUnsupported, in.Type)
+	} else if in.Type < firstQPType || in.Type > firstQPType+uint32(ib.UD) {
+		return result{}, fmt.Errorf("%w: QP type %d", errors.ErrUnsupported, in.Type)
 	}
 
 	q := &queuePair{owner: c, caps: caps, async: c.newSource(in.Cookie, c.async)}
 	config := qp.Config{
-		Type: qp.Type(in.Type - firstQPType), SendCQ: sendCQ.core, RecvCQ: recvCQ.core, SignalAll: in.SignalAll != 0,
+		Type: ib.QPType(in.Type - firstQPType), SendCQ: sendCQ.core, RecvCQ: recvCQ.core, SignalAll: in.SignalAll != 0,
 		SendDepth: int(caps.SendDepth), MaxSGE: int(caps.SendSGE), MaxInline: int(caps.Inline), OnRetire: q.retire,
 	}
 	list := int(caps.SendSGE) * sizeOf[abi.SGE]()
@@ -109,7 +110,7 @@ func (c *client) destroyQP(h abi.Handle) (result, error) {
 }
 
 // findQP returns the QP with this number, of whichever client.
-func (d *Daemon) findQP(n wire.QPN) *queuePair {
+func (d *Daemon) findQP(n ib.QPN) *queuePair {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return d.qps[n]

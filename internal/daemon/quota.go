@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
-	"github.com/xroce/xroce/qp"
 )
 
 const (
@@ -41,7 +41,7 @@ func (q quota) exceeded() error {
 
 func atMost(name string, value, limit uint32) error {
 	if value > limit {
-		return fmt.Errorf("%w: %s is %d, and must be at most %d", qp.ErrLimit, name, value, limit)
+		return fmt.Errorf("%w: %s is %d, and must be at most %d", ib.ErrLimit, name, value, limit)
 	}
 	return nil
 }
@@ -93,7 +93,7 @@ func (t *table[T]) get(h abi.Handle) (*T, error) {
 	if object := t.find(h); object != nil {
 		return object, nil
 	}
-	return nil, fmt.Errorf("%w: none of the client's %s has the handle %d", qp.ErrInvalid, t.kind, h)
+	return nil, fmt.Errorf("%w: none of the client's %s has the handle %d", ib.ErrInvalid, t.kind, h)
 }
 
 func (t *table[T]) remove(h abi.Handle) { t.objects[h-1], t.free = nil, append(t.free, h) }

@@ -6,9 +6,9 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 // feed is a client's receive queue, as a qp.Feed. Posting to it rings no bell,
@@ -29,14 +29,14 @@ func (c *client) newRecvRing(depth, sge uint32, private int) (ring, error) {
 }
 
 // appendList copies the n elements at the start of b.
-func appendList(list []qp.SGE, b []byte, n uint32) []qp.SGE {
+func appendList(list []ib.SGE, b []byte, n uint32) []ib.SGE {
 	for _, e := range views[abi.SGE](b, int(n)) {
-		list = append(list, qp.SGE{Addr: e.Addr, Length: e.Length, Key: wire.Key(e.Key)})
+		list = append(list, ib.SGE{Addr: e.Addr, Length: e.Length, Key: ib.Key(e.Key)})
 	}
 	return list
 }
 
-func (f *feed) Take(wr *qp.RecvWR) bool {
+func (f *feed) Take(wr *ib.RecvWR) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	r := &f.ring
@@ -92,9 +92,9 @@ type sharedQueue struct {
 
 func (c *client) newSRQRing(depth, sge uint32) (ring, error) {
 	if depth == 0 {
-		return ring{}, fmt.Errorf("%w: an SRQ of no entries", qp.ErrInvalid)
+		return ring{}, fmt.Errorf("%w: an SRQ of no entries", ib.ErrInvalid)
 	}
-	return c.newRecvRing(depth, sge, sizeOf[qp.RecvWR]()+int(sge)*sizeOf[qp.SGE]())
+	return c.newRecvRing(depth, sge, sizeOf[ib.RecvWR]()+int(sge)*sizeOf[ib.SGE]())
 }
 
 func (c *client) createSRQ(h abi.Handle, in *abi.Queue) (result, error) {

@@ -10,10 +10,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/gsi"
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
 	"github.com/xroce/xroce/internal/engine"
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/internal/gsi"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 func (d *Daemon) addrPortOf(a *abi.Addr) netip.AddrPort {
@@ -45,7 +46,7 @@ func (ep *endpoint) bind(t turn, in *abi.Addr) (any, error) {
 	if err := ep.expect(idle); err != nil {
 		return nil, err
 	} else if ep.binding != nil {
-		return nil, fmt.Errorf("%w: the ID is bound already", qp.ErrState)
+		return nil, fmt.Errorf("%w: the ID is bound already", ib.ErrState)
 	} else if err := ep.take(t.port, ep.owner.addrPortOf(in)); err != nil {
 		return nil, err
 	}
@@ -82,7 +83,7 @@ func (ep *endpoint) resolveAddr(t turn, in *abi.Resolve) (any, error) {
 	if err := ep.expect(idle); err != nil {
 		return nil, err
 	} else if !peer.IsValid() {
-		return nil, fmt.Errorf("%w: no peer address", qp.ErrInvalid)
+		return nil, fmt.Errorf("%w: no peer address", ib.ErrInvalid)
 	}
 	if ep.binding == nil {
 		if err := ep.take(t.port, source); err != nil {
@@ -121,7 +122,7 @@ func (ep *endpoint) resolveAddr(t turn, in *abi.Resolve) (any, error) {
 	return nil, nil
 }
 
-func (ep *endpoint) resolved(path qp.Path, port uint16) {
+func (ep *endpoint) resolved(path ib.Path, port uint16) {
 	path.TrafficClass = ep.attr.Path.TrafficClass
 	ep.stage, ep.attr.Path = addrResolved, path
 	ep.local, ep.remote = netip.AddrPortFrom(path.Source, ep.local.Port()), netip.AddrPortFrom(path.Peer, port)
@@ -139,7 +140,7 @@ func (d *Daemon) ownAddress(like netip.Addr) (found netip.Addr) {
 }
 
 // groupPath completes the path to a multicast group, which needs no route.
-func (d *Daemon) groupPath(p qp.Path) qp.Path {
+func (d *Daemon) groupPath(p ib.Path) ib.Path {
 	if !p.Source.IsValid() || p.Source.Is4() != p.Peer.Is4() {
 		p.Source = d.ownAddress(p.Peer)
 	}

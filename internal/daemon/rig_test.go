@@ -13,10 +13,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
 	"github.com/xroce/xroce/internal/engine"
 	. "github.com/xroce/xroce/internal/rdmatest"
-	"github.com/xroce/xroce/qp"
 )
 
 func start(t testing.TB) *Daemon {
@@ -106,7 +106,7 @@ const (
 	typeRC   = firstQPType
 	opWrite  = 0
 	opSend   = 2
-	allowAll = uint32(qp.LocalWrite | anyRemote | qp.BindWindows)
+	allowAll = uint32(ib.LocalWrite | anyRemote | ib.Bindable)
 )
 
 var smallQP = abi.QPConfig{SendCQ: 1, RecvCQ: 1, Type: typeRC, SignalAll: 1, Caps: abi.Caps{SendDepth: 4, RecvDepth: 4}}
@@ -158,7 +158,7 @@ func (u *user) ring() {
 }
 
 // post sends a request on the first n bytes behind a key, and returns its status.
-func (u *user) post(e abi.Send, key, n uint32) qp.Status {
+func (u *user) post(e abi.Send, key, n uint32) ib.Status {
 	u.t.Helper()
 	e.Count = max(e.Count, 1)
 	copy(u.send.entry(u.send.next), encode(e, abi.SGE{Length: n, Key: key}))
@@ -171,7 +171,7 @@ func (u *user) post(e abi.Send, key, n uint32) qp.Status {
 	atomic.StoreUint32(&u.cq.header.Head, u.cq.next)
 	for status := range statuses {
 		if statuses[status] == code {
-			return qp.Status(status)
+			return ib.Status(status)
 		}
 	}
 	panic(code)
@@ -185,7 +185,7 @@ func bystander(t testing.TB, d *Daemon) (check func(testing.TB)) {
 		a.t = t
 		Same(t, "the bystander's memory", b.buffer, a.buffer)
 		copy(a.buffer, Random(len(a.buffer)))
-		Equal(t, "the bystander's WRITE", a.post(abi.Send{Opcode: opWrite, Key: b.key}, a.key, 4096), qp.Success)
+		Equal(t, "the bystander's WRITE", a.post(abi.Send{Opcode: opWrite, Key: b.key}, a.key, 4096), ib.Success)
 		Same(t, "the bystander's memory", b.buffer, a.buffer)
 	}
 }

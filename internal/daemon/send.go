@@ -4,14 +4,14 @@ import (
 	"errors"
 	"sync/atomic"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // scratch holds a batch of requests while the engine checks and queues them.
 type scratch struct {
-	requests [64]qp.SendWR
+	requests [64]ib.SendWR
 }
 
 // post has the receives of a failed QP flushed, and moves at most so many new
@@ -47,34 +47,34 @@ func (q *queuePair) post(s *scratch, most int) (entries int) {
 
 // postAlone turns a refusal into a completion, since the poster has moved on. It
 // reports false if even that cannot be queued.
-func (q *queuePair) postAlone(request []qp.SendWR) bool {
-	err, status := q.core.PostSend(request), qp.LocalQPError
-	if errors.Is(err, qp.ErrLimit) {
-		status = qp.LocalLengthError
+func (q *queuePair) postAlone(request []ib.SendWR) bool {
+	err, status := q.core.PostSend(request), ib.LocalQPError
+	if errors.Is(err, ib.ErrLimit) {
+		status = ib.LocalLengthError
 	}
 	return err == nil || q.core.PostFailed(request[0].ID, status) == nil
 }
 
 // read copies the next entry. One that makes no sense gets an operation that no QP takes.
-func (q *queuePair) read(wr *qp.SendWR) {
+func (q *queuePair) read(wr *ib.SendWR) {
 	entry := q.send.entry(q.send.next)
 	q.send.next++
 	e, rest := *view[abi.Send](entry), entry[sizeOf[abi.Send]():]
-	*wr = qp.SendWR{
-		ID: e.ID, Op: sendOps[min(int(e.Opcode), len(sendOps)-1)], Imm: e.Imm, Invalidate: wire.Key(e.Imm), Local: wr.Local[:0],
-		Flags:  when(e.Flags&sendSignaled != 0, qp.Signaled) | when(e.Flags&sendFence != 0, qp.Fence) | when(e.Flags&sendSolicited != 0, qp.Solicited),
-		Remote: qp.Remote{Addr: e.Addr, Key: wire.Key(e.Key)}, Operand: e.Operand, Compare: e.Compare,
-		To: qp.Destination{AH: qp.AHN(e.AH), QPN: wire.QPN(e.DestQP & wire.Mask24), QKey: wire.QKey(e.Key)},
+	*wr = ib.SendWR{
+		ID: e.ID, Op: sendOps[min(int(e.Opcode), len(sendOps)-1)], Imm: e.Imm, Invalidate: ib.Key(e.Imm), Local: wr.Local[:0],
+		Flags:  when(e.Flags&sendSignaled != 0, ib.Signaled) | when(e.Flags&sendFence != 0, ib.Fence) | when(e.Flags&sendSolicited != 0, ib.Solicited),
+		Remote: ib.Remote{Addr: e.Addr, Key: ib.Key(e.Key)}, Operand: e.Operand, Compare: e.Compare,
+		To: ib.Destination{AH: ib.AHNumber(e.AH), QPN: ib.QPN(e.DestQP & wire.Mask24), QKey: ib.QKey(e.Key)},
 	}
 	switch inline := e.Flags&sendInline != 0; {
-	case wr.Op == qp.BindWindow:
-		wr.Bind = qp.Binding{Key: wire.Key(e.Imm), Region: wire.Key(e.Key), Addr: e.Addr, Length: e.Operand, Access: qp.Access(e.Access) & anyRemote}
+	case wr.Op == ib.BindWindow:
+		wr.Bind = ib.Binding{Key: ib.Key(e.Imm), Region: ib.Key(e.Key), Addr: e.Addr, Length: e.Operand, Access: ib.Access(e.Access) & anyRemote}
 	case inline && e.Count <= q.caps.Inline:
 		wr.Inline = rest[:e.Count]
 	case !inline && e.Count <= q.caps.SendSGE:
 		wr.Local = appendList(wr.Local, rest, e.Count)
 	default:
-		wr.Op = qp.Recv
+		wr.Op = ib.Recv
 	}
 }
 

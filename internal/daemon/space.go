@@ -10,8 +10,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 // A space is a process's memory, reached through the /proc/PID/mem that the
@@ -57,7 +58,7 @@ func (c *client) addSpace(abi.Handle) (result, error) {
 	}
 	h, _, err := c.spaces.make(func() (*space, error) {
 		if len(c.received) != 1 || !isProcessMemory(c.received[0]) {
-			return nil, fmt.Errorf("%w: the command needs a descriptor of /proc/PID/mem", qp.ErrInvalid)
+			return nil, fmt.Errorf("%w: the command needs a descriptor of /proc/PID/mem", ib.ErrInvalid)
 		} else if err := c.take(spaceCost); err != nil {
 			return nil, err
 		}

@@ -10,8 +10,8 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/engine"
-	"github.com/xroce/xroce/qp"
 )
 
 // trees returns the device's own paths: its class, its verbs class and its node.
@@ -53,7 +53,7 @@ func (d *Daemon) sysfs() map[string]string {
 	for _, g := range d.engine.GIDs() {
 		raw := g.Addr.As16()
 		files[fmt.Sprint(port, "gids/", g.Index)] = colons(raw[:])
-		files[fmt.Sprint(port, "gid_attrs/types/", g.Index)] = when(g.Type == qp.RoCEv1, "IB/") + g.Type.String()
+		files[fmt.Sprint(port, "gid_attrs/types/", g.Index)] = when(g.Type == ib.RoCEv1, "IB/") + g.Type.String()
 		files[fmt.Sprint(port, "gid_attrs/ndevs/", g.Index)] = g.Interface
 	}
 	return files

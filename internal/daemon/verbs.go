@@ -5,31 +5,30 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
 )
 
 // This file has the numbers of libibverbs, and their counterparts in package qp.
 
 // enum ibv_event_type
 var asyncEvents = [...]uint32{
-	qp.EventCQOverrun: 0, qp.EventQPFatal: 1, qp.EventQPRequestError: 2, qp.EventQPAccessError: 3, qp.EventEstablished: 4,
-	qp.EventSQDrained: 5, qp.EventDeviceFatal: 8, qp.EventPortUp: 9, qp.EventPortDown: 10, qp.EventSRQLimit: 15,
-	qp.EventLastWQE: 16, qp.EventGIDChange: 18,
+	ib.EventCQOverrun: 0, ib.EventQPFatal: 1, ib.EventQPRequestError: 2, ib.EventQPAccessError: 3, ib.EventEstablished: 4,
+	ib.EventSQDrained: 5, ib.EventDeviceFatal: 8, ib.EventPortUp: 9, ib.EventPortDown: 10, ib.EventSRQLimit: 15,
+	ib.EventLastWQE: 16, ib.EventGIDChange: 18,
 }
 
 // enum ibv_wc_status
 var statuses = [...]uint8{
-	qp.Success: 0, qp.LocalLengthError: 1, qp.LocalQPError: 2, qp.LocalProtectionError: 4, qp.Flushed: 5, qp.BindError: 6,
-	qp.BadResponseError: 7, qp.RemoteInvalidRequest: 9, qp.RemoteAccessError: 10, qp.RemoteOperationError: 11,
-	qp.RetryExceeded: 12, qp.RNRRetryExceeded: 13,
+	ib.Success: 0, ib.LocalLengthError: 1, ib.LocalQPError: 2, ib.LocalProtectionError: 4, ib.Flushed: 5, ib.BindError: 6,
+	ib.BadResponseError: 7, ib.RemoteInvalidRequest: 9, ib.RemoteAccessError: 10, ib.RemoteOperationError: 11,
+	ib.RetryExceeded: 12, ib.RNRRetryExceeded: 13,
 }
 
 // enum ibv_wc_opcode
 var completionOps = [...]uint8{
-	qp.Send: 0, qp.SendImm: 0, qp.SendInvalidate: 0, qp.Write: 1, qp.WriteImm: 1, qp.Read: 2, qp.CompareSwap: 3, qp.FetchAdd: 4,
-	qp.BindWindow: 5, qp.LocalInvalidate: 6, qp.AtomicWrite: 9, qp.Recv: 128, qp.RecvWriteImm: 129,
+	ib.Send: 0, ib.SendImm: 0, ib.SendInvalidate: 0, ib.Write: 1, ib.WriteImm: 1, ib.Read: 2, ib.CompareSwap: 3, ib.FetchAdd: 4,
+	ib.BindWindow: 5, ib.LocalInvalidate: 6, ib.AtomicWrite: 9, ib.Recv: 128, ib.RecvWriteImm: 129,
 }
 
 // enum ibv_wc_flags
@@ -40,9 +39,9 @@ const (
 )
 
 // enum ibv_wr_opcode. No QP takes Recv in its send queue, so that fills the gaps.
-var sendOps = [...]qp.Op{
-	qp.Write, qp.WriteImm, qp.Send, qp.SendImm, qp.Read, qp.CompareSwap, qp.FetchAdd, qp.LocalInvalidate, qp.BindWindow,
-	qp.SendInvalidate, qp.Recv, qp.Recv, qp.Recv, qp.Recv, qp.Recv, qp.AtomicWrite, qp.Recv,
+var sendOps = [...]ib.Op{
+	ib.Write, ib.WriteImm, ib.Send, ib.SendImm, ib.Read, ib.CompareSwap, ib.FetchAdd, ib.LocalInvalidate, ib.BindWindow,
+	ib.SendInvalidate, ib.Recv, ib.Recv, ib.Recv, ib.Recv, ib.Recv, ib.AtomicWrite, ib.Recv,
 }
 
 // enum ibv_send_flags
@@ -59,7 +58,7 @@ const (
 	hugePages      = 1 << 7
 	optionalAccess = 0x3ff << 20 // may be ignored
 
-	anyRemote = qp.RemoteWrite | qp.RemoteRead | qp.RemoteAtomic
+	anyRemote = ib.RemoteWrite | ib.RemoteRead | ib.RemoteAtomic
 )
 
 // enum ibv_qp_type starts with RC at this value, in the order of qp.Type.
@@ -90,20 +89,20 @@ const (
 	attrDestQP
 )
 
-var attrMasks = map[uint32]qp.Mask{
-	attrState: qp.AttrState, attrAccess: qp.AttrAccess, attrQKey: qp.AttrQKey, attrPath: qp.AttrPath, attrMTU: qp.AttrMTU,
-	attrTimeout: qp.AttrTimeout, attrRetry: qp.AttrRetry, attrRNRRetry: qp.AttrRNRRetry, attrRecvPSN: qp.AttrRecvPSN,
-	attrReadsOut: qp.AttrReadsOut, attrRNRTimer: qp.AttrRNRTimer, attrSendPSN: qp.AttrSendPSN, attrReadsIn: qp.AttrReadsIn,
-	attrDestQP:       qp.AttrDestQP,
+var attrMasks = map[uint32]ib.AttrMask{
+	attrState: ib.AttrState, attrAccess: ib.AttrAccess, attrQKey: ib.AttrQKey, attrPath: ib.AttrPath, attrMTU: ib.AttrMTU,
+	attrTimeout: ib.AttrTimeout, attrRetry: ib.AttrRetry, attrRNRRetry: ib.AttrRNRRetry, attrRecvPSN: ib.AttrRecvPSN,
+	attrReadsOut: ib.AttrReadsOut, attrRNRTimer: ib.AttrRNRTimer, attrSendPSN: ib.AttrSendPSN, attrReadsIn: ib.AttrReadsIn,
+	attrDestQP:       ib.AttrDestQP,
 	attrCurrentState: 0, attrNotifyDrained: 0, attrPKeyIndex: 0, attrPort: 0, attrMigrationState: 0,
 }
 
 // enum ibv_gid_type
-var gidTypes = [...]uint32{qp.RoCEv1: 1, qp.RoCEv2: 2}
+var gidTypes = [...]uint32{ib.RoCEv1: 1, ib.RoCEv2: 2}
 
 // enum ibv_mtu
-func mtuCode(mtu wire.MTU) uint32 { return uint32(max(1, bits.Len(uint(mtu))-8)) }
-func mtuOf(code uint32) wire.MTU  { return 128 << min(code, 6) }
+func mtuCode(mtu ib.MTU) uint32 { return uint32(max(1, bits.Len(uint(mtu))-8)) }
+func mtuOf(code uint32) ib.MTU  { return 128 << min(code, 6) }
 
 // An ACK timeout is 4.096 µs times two to the power of its code, or for 0 for ever.
 func timeoutCode(d time.Duration) uint8 { return uint8(max(1, bits.Len64(uint64(d/4096))) - 1) }

@@ -9,9 +9,10 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/xroce/xroce/ib"
 	. "github.com/xroce/xroce/internal/dissect"
 	. "github.com/xroce/xroce/internal/rdmatest"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 var (
@@ -21,7 +22,7 @@ var (
 
 func sends(sizes ...int) (packets []wire.Packet) {
 	for i, n := range sizes {
-		packets = append(packets, wire.Packet{Opcode: wire.SendOnly, DestQP: 7, PSN: wire.PSN(i), Payload: Random(n)})
+		packets = append(packets, wire.Packet{Opcode: wire.SendOnly, DestQP: 7, PSN: ib.PSN(i), Payload: Random(n)})
 	}
 	return packets
 }

@@ -9,7 +9,8 @@ import (
 	"fmt"
 	"net/netip"
 
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 const (
@@ -39,7 +40,7 @@ type Frame struct {
 	Length int    // on the wire
 
 	Src, Dst       netip.Addr
-	SrcMAC, DstMAC wire.MAC
+	SrcMAC, DstMAC ib.MAC
 	VLAN           uint16 // the innermost
 	V1             bool
 
@@ -62,7 +63,7 @@ func Parse(b []byte, length int) (f Frame, ok bool) {
 	if f.network = at + 2; f.network+ipv4Len > len(b) {
 		return f, false
 	}
-	f.Bytes, f.Length, f.DstMAC, f.SrcMAC = b, max(length, len(b)), wire.MAC(b), wire.MAC(b[6:])
+	f.Bytes, f.Length, f.DstMAC, f.SrcMAC = b, max(length, len(b)), ib.MAC(b), ib.MAC(b[6:])
 
 	switch ip, etherType := b[f.network:], be.Uint16(b[at:]); {
 	case etherType == etherIPv4 && ip[0]>>4 == 4 && ip[0]&0xf >= ipv4Len/4 && ip[9] == protoUDP && be.Uint16(ip[6:])&0x1fff == 0:

@@ -1,6 +1,6 @@
 package dissect
 
-import "github.com/xroce/xroce/wire"
+import "github.com/xroce/xroce/internal/wire"
 
 // maxGuesses bounds the ICRCs spent on one frame, as in package wire.
 const maxGuesses = 4

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/internal/engine"
-	"github.com/xroce/xroce/loader"
+	"github.com/xroce/xroce/internal/loader"
 )
 
 // machine is the facts about one with nothing wrong, for a case to spoil.

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/loader"
+	"github.com/xroce/xroce/internal/loader"
 )
 
 // host holds the facts that concern no one interface.

@@ -17,8 +17,8 @@ import (
 
 	"github.com/xroce/xroce/internal/control"
 	"github.com/xroce/xroce/internal/engine"
-	"github.com/xroce/xroce/loader"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/loader"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // port holds the facts about an interface.

@@ -7,8 +7,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/xroce/xroce/loader"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/loader"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 func (p *port) judge(h *host) []Finding {
@@ -62,17 +63,17 @@ func (p *port) addresses() Finding {
 }
 
 func (p *port) mtu(h *host) Finding {
-	fit, best := wire.FitMTU(p.MTU), wire.MTU4096
+	fit, best := wire.FitMTU(p.MTU), ib.MTU4096
 	if !h.atLeast(6, 6) {
-		fit, best = min(fit, wire.MTU2048), wire.MTU2048
+		fit, best = min(fit, ib.MTU2048), ib.MTU2048
 	}
 	raise := func(f Finding) Finding {
-		return f.remedy("for path MTU %d, if the whole path allows: ip link set %s mtu %d", best, word(p.Name), best.LinkMTU())
+		return f.remedy("for path MTU %d, if the whole path allows: ip link set %s mtu %d", best, word(p.Name), wire.LinkMTU(best))
 	}
 	switch {
 	case fit == 0:
 		return raise(found(Failure, "%d carries no path MTU", p.MTU))
-	case fit < wire.MTU1024:
+	case fit < ib.MTU1024:
 		return raise(found(Warning, "%d carries only path MTU %d, and most peers start at 1024", p.MTU, fit))
 	case fit < best:
 		return raise(found(OK, "%d carries path MTU %d", p.MTU, fit))
@@ -113,7 +114,7 @@ func (p *port) mode() Finding {
 		return found(Unknown, "only Linux 6.3 and later say whether a driver has native XDP").remedy("attach, and 'xroce status' shows the mode")
 	case p.features&xdpMultiBuffer == 0 && p.MTU > singleBufferMTU && (p.features&native == native || slices.Contains(halvers, p.driver)):
 		return found(Warning, "probably generic: the driver's XDP takes no frame longer than a page").
-			remedy("ip link set %s mtu %d", word(p.Name), wire.MTU2048.LinkMTU())
+			remedy("ip link set %s mtu %d", word(p.Name), wire.LinkMTU(ib.MTU2048))
 	case p.features&native != native:
 		return found(Warning, "generic, which is slower: driver %s has no native XDP with redirect", p.driver).
 			remedy("if speed matters, use a NIC that has it; for a VLAN, attach to its parent")

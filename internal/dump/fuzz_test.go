@@ -9,24 +9,25 @@ import (
 	"os"
 	"testing"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/capture"
 	"github.com/xroce/xroce/internal/dump"
 	. "github.com/xroce/xroce/internal/rdmatest"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // No frame puts a control character on the terminal, or breaks the JSON.
 func FuzzDump(f *testing.F) {
 	for _, name := range []string{"rping", "cm_rej", "udaddy"} {
-		r := Must(capture.NewReader(bytes.NewReader(Must(os.ReadFile("../../wire/testdata/" + name + ".pcap")))))
+		r := Must(capture.NewReader(bytes.NewReader(Must(os.ReadFile("../wire/testdata/" + name + ".pcap")))))
 		for range 12 {
 			if record, err := r.Next(); !errors.Is(err, io.EOF) {
 				f.Add(bytes.Clone(record.Frame), uint8(0))
 			}
 		}
 	}
-	e := wire.Envelope{Src: netip.MustParseAddr("fd18::1"), Dst: netip.MustParseAddr("fd18::2"), VLAN: wire.VLAN{ID: 7}}
+	e := wire.Envelope{Src: netip.MustParseAddr("fd18::1"), Dst: netip.MustParseAddr("fd18::2"), VLAN: ib.VLAN{ID: 7}}
 	f.Add(Forge(e, wire.Packet{Opcode: wire.CompareSwap}, wire.Packet{Opcode: wire.AtomicAck}), uint8(3))
 	f.Fuzz(func(t *testing.T, frame []byte, missing uint8) {
 		for _, format := range []dump.Format{dump.Text, dump.JSON} {

@@ -6,10 +6,11 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/cli"
 	"github.com/xroce/xroce/internal/dissect"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // object is a packet in JSON. A header that it lacks adds no fields. Values of
@@ -24,10 +25,10 @@ type object struct {
 	CE        bool            `json:"ce,omitempty"`
 
 	*bth
-	SrcQP    *wire.QPN      `json:"src_qp,omitempty"`
-	QKey     *wire.QKey     `json:"qkey,omitempty"`
+	SrcQP    *ib.QPN        `json:"src_qp,omitempty"`
+	QKey     *ib.QKey       `json:"qkey,omitempty"`
 	Addr     *hex64         `json:"addr,omitempty"`
-	RKey     *wire.Key      `json:"rkey,omitempty"`
+	RKey     *ib.Key        `json:"rkey,omitempty"`
 	Length   *uint32        `json:"length,omitempty"`
 	Operand  *hex64         `json:"operand,omitempty"`
 	Compare  *hex64         `json:"compare,omitempty"`
@@ -49,9 +50,9 @@ type object struct {
 type bth struct {
 	Opcode    wire.Opcode `json:"opcode"`
 	Name      string      `json:"opcode_name"`
-	DestQP    wire.QPN    `json:"dest_qp"`
-	PSN       wire.PSN    `json:"psn"`
-	PKey      wire.PKey   `json:"pkey"`
+	DestQP    ib.QPN      `json:"dest_qp"`
+	PSN       ib.PSN      `json:"psn"`
+	PKey      ib.PKey     `json:"pkey"`
 	AckReq    bool        `json:"ack_req"`
 	Solicited bool        `json:"solicited"`
 	Payload   int         `json:"payload"`

@@ -4,11 +4,11 @@ import (
 	"encoding/binary"
 	"fmt"
 
-	"github.com/xroce/xroce/gsi/cm"
-	"github.com/xroce/xroce/gsi/mad"
 	"github.com/xroce/xroce/internal/dissect"
+	"github.com/xroce/xroce/internal/gsi/cm"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/mad"
 )
 
 // packet is a frame of one packet, with all that can be said about it.

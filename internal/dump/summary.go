@@ -6,10 +6,11 @@ import (
 	"net/netip"
 	"text/tabwriter"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/cli"
 	"github.com/xroce/xroce/internal/dissect"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // maxFlows keeps memory flat. Any more are counted together.
@@ -34,7 +35,7 @@ type flowKey struct {
 	src, dst  netip.Addr
 	vlan      uint16
 	iface     uint32
-	qp        wire.QPN
+	qp        ib.QPN
 }
 
 type flow struct {
@@ -48,7 +49,7 @@ type flow struct {
 
 // highest is the furthest that a sequence has come.
 type highest struct {
-	psn  wire.PSN
+	psn  ib.PSN
 	seen bool
 }
 
@@ -57,7 +58,7 @@ type highest struct {
 const maxGoBack = 1 << 18
 
 // repeats takes in a PSN, and reports whether the sequence had been there.
-func (h *highest) repeats(psn wire.PSN) bool {
+func (h *highest) repeats(psn ib.PSN) bool {
 	if ahead := psn.Sub(h.psn); h.seen && ahead <= 0 && ahead >= -maxGoBack {
 		return true
 	}
@@ -123,7 +124,7 @@ func (f *flow) repeats(p *wire.Packet) bool {
 func resumes(p, read *wire.Packet) bool {
 	packets, skipped := uint64(p.PSN.Sub(read.PSN)), p.Addr-read.Addr
 	return read.Opcode == wire.ReadRequest && packets != 0 && p.RKey == read.RKey && skipped < uint64(read.Length) &&
-		skipped+uint64(p.Length) == uint64(read.Length) && skipped%packets == 0 && wire.MTU(skipped/packets).Valid()
+		skipped+uint64(p.Length) == uint64(read.Length) && skipped%packets == 0 && ib.MTU(skipped/packets).Valid()
 }
 
 // Print writes a table of the flows, and then the totals.

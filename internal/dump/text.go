@@ -7,7 +7,7 @@ import (
 	"github.com/xroce/xroce/internal/cli"
 	"github.com/xroce/xroce/internal/dissect"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // appendText appends the packet's line.

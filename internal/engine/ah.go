@@ -5,22 +5,23 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/qp"
 	"github.com/xroce/xroce/internal/slots"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // An AH is an address handle with its route.
 type AH struct {
 	*qp.AH
 	e       *Engine
-	path    qp.Path
+	path    ib.Path
 	peer    *peer
 	entropy uint32
 }
 
 // Path returns the path, with its source filled in.
-func (ah *AH) Path() qp.Path { return ah.path }
+func (ah *AH) Path() ib.Path { return ah.path }
 
 // Close frees ah.
 func (ah *AH) Close() error {
@@ -32,7 +33,7 @@ func (ah *AH) Close() error {
 }
 
 // NewAH resolves a path and makes a handle for it.
-func (e *Engine) NewAH(ctx context.Context, pd *qp.PD, path qp.Path) (*AH, error) {
+func (e *Engine) NewAH(ctx context.Context, pd *qp.PD, path ib.Path) (*AH, error) {
 	ah := &AH{e: e, path: normalize(path), entropy: slots.Random()}
 	var err error
 	if ah.peer, err = e.resolve(ctx, &ah.path); err != nil {
@@ -47,21 +48,19 @@ func (e *Engine) NewAH(ctx context.Context, pd *qp.PD, path qp.Path) (*AH, error
 
 // ReturnPath returns the path back to the sender of a datagram, from its
 // completion and the start of its buffer.
-func (e *Engine) ReturnPath(c *qp.Completion, buffer []byte) (qp.Path, error) {
-	if len(buffer) < wire.GRHLen {
-		return qp.Path{}, fmt.Errorf("%w: the buffer is shorter than its %d-byte header area", qp.ErrInvalid, wire.GRHLen)
+func (e *Engine) ReturnPath(c *ib.Completion, buffer []byte) (ib.Path, error) {
+	if len(buffer) < ib.GRHLen {
+		return ib.Path{}, fmt.Errorf("%w: the buffer is shorter than its %d-byte header area", ib.ErrInvalid, ib.GRHLen)
 	}
-	env, ok := wire.ParseGRH((*[wire.GRHLen]byte)(buffer))
+	env, ok := wire.ParseGRH((*[ib.GRHLen]byte)(buffer))
 	if !ok {
-		return qp.Path{}, fmt.Errorf("%w: the buffer does not start with a datagram's header area", qp.ErrInvalid)
+		return ib.Path{}, fmt.Errorf("%w: the buffer does not start with a datagram's header area", ib.ErrInvalid)
 	}
-	path := qp.Path{Peer: env.Src, Source: env.Dst, TrafficClass: env.TrafficClass, FlowLabel: env.FlowLabel, Priority: c.VLAN.Priority}
+	path := ib.Path{Peer: env.Src, Source: env.Dst, TrafficClass: env.TrafficClass, FlowLabel: env.FlowLabel, Priority: c.VLAN.Priority, Type: env.Type()}
 	if env.Dst.IsMulticast() {
 		path.Source = netip.Addr{}
 	}
-	if env.V1 {
-		path.Type = qp.RoCEv1
-	} else {
+	if !env.V1 {
 		path.TrafficClass &^= wire.CE // the sender's promise and the hops' marks are not ours
 	}
 	path.Peer = e.Scoped(path.Peer, c.VLAN.ID)

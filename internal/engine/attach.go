@@ -8,10 +8,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/datapath"
-	"github.com/xroce/xroce/loader"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/loader"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/xsk"
 )
 
 // nic is everything that an engine holds in the kernel.
@@ -19,12 +19,12 @@ type nic struct {
 	link    *loader.Link
 	watcher *loader.Watcher
 	program *loader.Program
-	queues  []*datapath.Queue
-	sockets []*datapath.PacketSocket
-	traffic []*datapath.Traffic
+	queues  []*xsk.Queue
+	sockets []*xsk.PacketSocket
+	traffic []*xsk.Traffic
 
 	mode     loader.Mode
-	features datapath.Features // that every queue has
+	features xsk.Features // that every queue has
 	// Whether reliable and unreliable QPs send trains.
 	reliableTrains, unreliableTrains bool
 	// vlan is set when the interface is itself a VLAN. The kernel then takes
@@ -48,8 +48,8 @@ func explain(name string, err error) error {
 	case errors.Is(err, loader.ErrTaken), errors.Is(err, unix.EBUSY):
 		err = fmt.Errorf("%w by another XDP program or AF_XDP socket", loader.ErrTaken)
 		remedy = "stop its owner ('xroce status' shows an xroce, 'ip link' any other), or use another interface"
-	case errors.Is(err, datapath.ErrLockedMemory):
-		remedy = fmt.Sprintf("each queue locks %d MiB, so raise 'ulimit -l' or grant CAP_IPC_LOCK", datapath.LockedMemory>>20)
+	case errors.Is(err, xsk.ErrLockedMemory):
+		remedy = fmt.Sprintf("each queue locks %d MiB, so raise 'ulimit -l' or grant CAP_IPC_LOCK", xsk.LockedMemory>>20)
 	default:
 		return fmt.Errorf("attach to %q: %w", name, err)
 	}
@@ -79,12 +79,12 @@ func (e *Engine) attach(name string, c *Config) error {
 		return errors.New("not an Ethernet interface; choose one that is, or use a loopback device")
 	case !iface.Up:
 		return ErrDown
-	case c.Trains == TrainsOn && !datapath.KernelTakesTrains():
-		return fmt.Errorf("%w: trains need Linux 6.2 or later; leave them on auto", qp.ErrUnsupported)
+	case c.Trains == TrainsOn && !xsk.KernelTakesTrains():
+		return fmt.Errorf("%w: trains need Linux 6.2 or later; leave them on auto", errors.ErrUnsupported)
 	}
 	virtual := iface.Kind == "veth" || iface.Kind == "tuntap"
 	n.vlan, n.unreliableTrains = iface.VLAN, c.Trains == TrainsOn
-	n.reliableTrains = c.Trains == TrainsOn || c.Trains == TrainsAuto && virtual && datapath.KernelTakesTrains()
+	n.reliableTrains = c.Trains == TrainsOn || c.Trains == TrainsAuto && virtual && xsk.KernelTakesTrains()
 
 	// A change adds its entries before it removes the old ones.
 	groups := e.Profile().Groups
@@ -100,7 +100,7 @@ func (e *Engine) attach(name string, c *Config) error {
 	if err := e.openQueues(iface); err != nil {
 		return err
 	}
-	return cmp.Or(n.program.SetMaxFrame(n.maxFrame()), n.program.SetQP(wire.MulticastQP, true))
+	return cmp.Or(n.program.SetMaxFrame(n.maxFrame()), n.program.SetQP(ib.MulticastQP, true))
 }
 
 // modes returns the XDP modes to try, best first.
@@ -118,22 +118,22 @@ func modes(choice Mode, kind string) []loader.Mode {
 
 // choices returns the features to ask of a queue, best first. Zero-copy without
 // multi-buffer is worth having only where no frame needs two buffers.
-func (n *nic) choices(mtu int) []datapath.Features {
-	var choices []datapath.Features
+func (n *nic) choices(mtu int) []xsk.Features {
+	var choices []xsk.Features
 	if n.mode == loader.Native {
-		choices = append(choices, datapath.Features{ZeroCopy: true, MultiBuffer: true})
-		if wire.FitMTU(mtu) < wire.MTU4096 {
-			choices = append(choices, datapath.Features{ZeroCopy: true})
+		choices = append(choices, xsk.Features{ZeroCopy: true, MultiBuffer: true})
+		if wire.FitMTU(mtu) < ib.MTU4096 {
+			choices = append(choices, xsk.Features{ZeroCopy: true})
 		}
 	}
-	return append(choices, datapath.Features{MultiBuffer: true}, datapath.Features{})
+	return append(choices, xsk.Features{MultiBuffer: true}, xsk.Features{})
 }
 
 func (n *nic) maxFrame() int {
 	if n.features.MultiBuffer {
 		return wire.MaxEnvelope + wire.MaxTrain
 	}
-	return datapath.MaxSingleBuffer
+	return xsk.MaxSingleBuffer
 }
 
 // openQueues makes a lane for every receive queue: a frame that arrives on one
@@ -142,22 +142,22 @@ func (e *Engine) openQueues(iface *loader.Interface) error {
 	n := e.nic
 	rx, tx, exact := n.link.Queues(iface.Name)
 	if exact && rx > loader.MaxQueues {
-		return fmt.Errorf("%w: %d receive queues; lower them to %d with 'ethtool -L'", qp.ErrLimit, rx, loader.MaxQueues)
+		return fmt.Errorf("%w: %d receive queues; lower them to %d with 'ethtool -L'", ib.ErrLimit, rx, loader.MaxQueues)
 	}
 	choices := n.choices(iface.MTU)
 	for i := range min(rx, loader.MaxQueues) {
-		q, err := datapath.OpenQueue(iface.Index, i, choices...)
+		q, err := xsk.OpenQueue(iface.Index, i, choices...)
 		if i > 0 && !exact && errors.Is(err, unix.EINVAL) {
 			break // past the last queue in use
 		} else if err != nil {
 			return err
 		}
-		n.queues, n.features, choices = append(n.queues, q), q.Features, []datapath.Features{q.Features}
+		n.queues, n.features, choices = append(n.queues, q), q.Features, []xsk.Features{q.Features}
 
 		var out transmitter = q
 		traffic := &q.Traffic
 		if n.reliableTrains || n.vlan != 0 {
-			s, err := datapath.OpenPacketSocket(cmp.Or(iface.Parent, iface.Index))
+			s, err := xsk.OpenPacketSocket(cmp.Or(iface.Parent, iface.Index))
 			if err != nil {
 				return err
 			}

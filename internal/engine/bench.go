@@ -6,10 +6,10 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/dissect"
 	"github.com/xroce/xroce/internal/fault"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/qp"
 )
 
 // maxWatchers bounds the memory that their queues take.
@@ -67,7 +67,7 @@ func (e *Engine) Watch(filter trace.Filter) (*Watch, error) {
 	b.mu.Lock()
 	defer b.unlock()
 	if len(b.watchers) == maxWatchers {
-		return nil, fmt.Errorf("%w: %d dumps are running already", qp.ErrLimit, maxWatchers)
+		return nil, fmt.Errorf("%w: %d dumps are running already", ib.ErrLimit, maxWatchers)
 	}
 	if len(b.watchers) == 0 && e.nic != nil {
 		if err := e.whileOpen(e.startSampling); err != nil {

@@ -3,11 +3,12 @@ package engine
 import (
 	"time"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/dissect"
 	"github.com/xroce/xroce/internal/fault"
+	"github.com/xroce/xroce/internal/qp"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // injected is the reason for a drop that a rule asked for.
@@ -28,7 +29,7 @@ func (d *detour) init(way trace.Direction, wake func()) {
 }
 
 // push puts a packet into the line, and records it if it will never come out.
-func (d *detour) push(now qp.Time, in *instruments, f *dissect.Frame, sender wire.QPN) {
+func (d *detour) push(now qp.Time, in *instruments, f *dissect.Frame, sender ib.QPN) {
 	if lostTo := d.line.Push(now, in.faults, f, sender); lostTo != "" {
 		in.record(f, &trace.Notes{Time: time.Now().UnixNano(), Direction: d.line.Direction, Sender: sender, Drop: injected, Fault: string(lostTo)})
 	}

@@ -19,17 +19,18 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/xroce/xroce/gsi"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/gsi"
+	"github.com/xroce/xroce/internal/loader"
+	"github.com/xroce/xroce/internal/qp"
 	"github.com/xroce/xroce/internal/slots"
-	"github.com/xroce/xroce/loader"
-	"github.com/xroce/xroce/qp"
 )
 
 // Config is what a caller chooses at Open.
 type Config struct {
 	Mode       Mode
 	Trains     Trains
-	Profile    qp.Profile
+	Profile    ib.Profile
 	JumboMADs  bool
 	IgnoreICRC bool
 	Logger     *slog.Logger
@@ -66,7 +67,7 @@ type Engine struct {
 	running sync.WaitGroup
 }
 
-var errClosed = fmt.Errorf("device is %w", qp.ErrClosed)
+var errClosed = fmt.Errorf("device is %w", ib.ErrClosed)
 
 func newEngine(c *Config) (*Engine, error) {
 	e := &Engine{log: cmp.Or(c.Logger, slog.Default()), epoch: time.Now(), done: make(chan struct{}), loop: new(loop)}

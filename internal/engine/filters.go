@@ -7,9 +7,9 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/xroce/xroce/loader"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/loader"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // MaxMACs is how many MAC filters a port takes beside its interfaces' own.
@@ -17,7 +17,7 @@ const MaxMACs = 128
 
 // filters is what the XDP program has been told is ours.
 type filters struct {
-	macs      map[wire.MAC]bool
+	macs      map[ib.MAC]bool
 	addresses map[taggedAddr]bool
 }
 
@@ -34,7 +34,7 @@ func (e *Engine) syncFilters() error {
 		return nil
 	}
 	p, s := &e.port, e.port.state.Load()
-	want := filters{make(map[wire.MAC]bool), make(map[taggedAddr]bool)}
+	want := filters{make(map[ib.MAC]bool), make(map[taggedAddr]bool)}
 	for _, a := range s.gids {
 		if a.addr.IsValid() {
 			want.macs[s.iface(a.index).MAC], want.addresses[e.tagged(a.addr, a.vlan)] = true, true
@@ -92,15 +92,15 @@ func reconcile[K comparable](have *map[K]bool, want map[K]bool, set func(K, bool
 
 // MACs returns the unicast MACs that the port accepts: its interface's, and
 // then the added ones in order.
-func (e *Engine) MACs() []wire.MAC {
+func (e *Engine) MACs() []ib.MAC {
 	e.port.mu.Lock()
 	defer e.port.mu.Unlock()
-	extra := slices.SortedFunc(maps.Keys(e.port.extra), func(a, b wire.MAC) int { return slices.Compare(a[:], b[:]) })
-	return append([]wire.MAC{e.port.state.Load().interfaces[0].MAC}, extra...)
+	extra := slices.SortedFunc(maps.Keys(e.port.extra), func(a, b ib.MAC) int { return slices.Compare(a[:], b[:]) })
+	return append([]ib.MAC{e.port.state.Load().interfaces[0].MAC}, extra...)
 }
 
 // ChangeMAC adds a filter, removes one, or does both at once. Either may be nil.
-func (e *Engine) ChangeMAC(remove, add *wire.MAC) error {
+func (e *Engine) ChangeMAC(remove, add *ib.MAC) error {
 	return e.whileOpen(func() error {
 		p := &e.port
 		p.mu.Lock()
@@ -114,7 +114,7 @@ func (e *Engine) ChangeMAC(remove, add *wire.MAC) error {
 				return err
 			}
 			if p.extra == nil {
-				p.extra = make(map[wire.MAC]loader.Membership)
+				p.extra = make(map[ib.MAC]loader.Membership)
 			}
 			p.extra[*add] = membership
 		}
@@ -126,23 +126,23 @@ func (e *Engine) ChangeMAC(remove, add *wire.MAC) error {
 	})
 }
 
-func (e *Engine) checkMACs(remove, add *wire.MAC) error {
+func (e *Engine) checkMACs(remove, add *ib.MAC) error {
 	own := e.port.state.Load().interfaces[0].MAC
-	added := func(mac *wire.MAC) bool { _, ok := e.port.extra[*mac]; return ok }
+	added := func(mac *ib.MAC) bool { _, ok := e.port.extra[*mac]; return ok }
 	switch {
 	case e.nic == nil:
-		return fmt.Errorf("%w: a loopback device has no MAC filters", qp.ErrUnsupported)
+		return fmt.Errorf("%w: a loopback device has no MAC filters", errors.ErrUnsupported)
 	case remove != nil && !added(remove) && *remove == own:
-		return fmt.Errorf("%w: %v is the interface's own MAC; change that with 'ip link set'", qp.ErrInvalid, remove)
+		return fmt.Errorf("%w: %v is the interface's own MAC; change that with 'ip link set'", ib.ErrInvalid, remove)
 	case remove != nil && !added(remove):
-		return fmt.Errorf("%w: %v is not in the filter", qp.ErrInvalid, remove)
+		return fmt.Errorf("%w: %v is not in the filter", ib.ErrInvalid, remove)
 	case add == nil:
-	case add[0]&1 != 0 || *add == wire.MAC{}:
-		return fmt.Errorf("%w: %v is not a unicast MAC", qp.ErrInvalid, add)
+	case add[0]&1 != 0 || *add == ib.MAC{}:
+		return fmt.Errorf("%w: %v is not a unicast MAC", ib.ErrInvalid, add)
 	case added(add) || *add == own:
-		return fmt.Errorf("%w: %v is already in the filter", qp.ErrInvalid, add)
+		return fmt.Errorf("%w: %v is already in the filter", ib.ErrInvalid, add)
 	case remove == nil && len(e.port.extra) == MaxMACs:
-		return fmt.Errorf("%w: a port takes %d MAC filters", qp.ErrLimit, MaxMACs)
+		return fmt.Errorf("%w: a port takes %d MAC filters", ib.ErrLimit, MaxMACs)
 	}
 	return nil
 }

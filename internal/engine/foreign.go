@@ -8,8 +8,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/xroce/xroce/loader"
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/loader"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 // Doorbells bring work from other processes.
@@ -113,7 +114,7 @@ func (d *driver) announce(until qp.Time) {
 }
 
 // PostFailed is [qp.QP.PostFailed].
-func (q *QP) PostFailed(id uint64, status qp.Status) error {
+func (q *QP) PostFailed(id uint64, status ib.Status) error {
 	q.mu.Lock()
 	defer q.ring()
 	return q.core.PostFailed(id, status)

@@ -4,17 +4,20 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net/netip"
 	"sync"
 	"time"
 
-	"github.com/xroce/xroce/gsi"
-	"github.com/xroce/xroce/gsi/cm"
-	"github.com/xroce/xroce/gsi/mad"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/gsi"
+	"github.com/xroce/xroce/internal/gsi/agents"
+	"github.com/xroce/xroce/internal/gsi/cm"
+	"github.com/xroce/xroce/internal/qp"
 	"github.com/xroce/xroce/internal/slots"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/mad"
 )
 
 // management runs QP1. Its lock comes after a lane's rx and before its tx.
@@ -28,7 +31,7 @@ type management struct {
 }
 
 type outgoing struct {
-	to     mad.Address
+	to     agents.Way
 	packet wire.Packet
 }
 
@@ -36,9 +39,9 @@ const maxUnsent = 2 * cm.MaxHalfOpen
 
 func (e *Engine) startGSI(jumbo bool) (err error) {
 	if jumbo && e.PortMTU() < mad.JumboSize {
-		return fmt.Errorf("%w: jumbo MADs need a link MTU of %d; raise it with 'ip link set IFACE mtu'", qp.ErrUnsupported, wire.MTU2048.LinkMTU())
+		return fmt.Errorf("%w: jumbo MADs need a link MTU of %d; raise it with 'ip link set IFACE mtu'", errors.ErrUnsupported, wire.LinkMTU(ib.MTU2048))
 	}
-	guid := e.port.state.Load().interfaces[0].MAC.LinkLocal().As16()
+	guid := wire.LinkLocal(e.port.state.Load().interfaces[0].MAC).As16()
 	g := &e.gsi
 	g.at, g.timer = qp.Never, time.AfterFunc(time.Duration(qp.Never), e.expireGSI)
 	g.port, err = gsi.NewPort(gsi.Config{
@@ -97,7 +100,7 @@ func (e *Engine) receiveGSI(env *wire.Envelope, run []wire.Packet, x *inspector)
 }
 
 // emit sends one of QP1's packets, at once if it can.
-func (e *Engine) emit(to *mad.Address, p *wire.Packet) {
+func (e *Engine) emit(to *agents.Way, p *wire.Packet) {
 	switch g := &e.gsi; {
 	case len(g.unsent) == 0 && e.tryEmit(to, p):
 	case len(g.unsent) < maxUnsent:
@@ -108,15 +111,12 @@ func (e *Engine) emit(to *mad.Address, p *wire.Packet) {
 }
 
 // tryEmit reports false if the lane has no room.
-func (e *Engine) tryEmit(to *mad.Address, p *wire.Packet) bool {
+func (e *Engine) tryEmit(to *agents.Way, p *wire.Packet) bool {
 	r, l := e.routeOf(to), e.lanes[0]
 	if r.local {
 		l = e.loopLane()
 	}
-	path := qp.Path{Peer: to.Peer, Source: to.Local, Priority: to.VLAN.Priority}
-	if to.V1 {
-		path.Type = qp.RoCEv1
-	}
+	path := ib.Path{Peer: to.Peer, Source: to.Local, Priority: to.VLAN.Priority, Type: to.Type}
 	flow := r.flow(ecnCapable(&path), uint32(wire.GSI))
 
 	defer l.nudge()
@@ -127,7 +127,7 @@ func (e *Engine) tryEmit(to *mad.Address, p *wire.Packet) bool {
 	}
 	defer l.flush()
 	switch {
-	case !r.carries(wire.MTU(len(p.Payload))):
+	case !r.carries(ib.MTU(len(p.Payload))):
 		l.sender.tally[dropNoRoute]++
 	case l.sender.out.Room() == 0:
 		return false
@@ -140,7 +140,7 @@ func (e *Engine) tryEmit(to *mad.Address, p *wire.Packet) bool {
 
 // routeOf returns the route that was resolved for an address, or else the way
 // that its frame came.
-func (e *Engine) routeOf(to *mad.Address) *route {
+func (e *Engine) routeOf(to *agents.Way) *route {
 	if p, ok := to.Route.(*peer); ok {
 		return p.route.Load()
 	}
@@ -175,13 +175,13 @@ type Route struct {
 	e    *Engine
 	peer *peer
 	// Path has the source that was chosen, and the zone that leads there.
-	Path qp.Path
+	Path ib.Path
 }
 
 // Resolve finds the way along a path.
-func (e *Engine) Resolve(ctx context.Context, path qp.Path) (*Route, error) {
+func (e *Engine) Resolve(ctx context.Context, path ib.Path) (*Route, error) {
 	if path = normalize(path); path.Peer.IsMulticast() {
-		return nil, fmt.Errorf("%w: %v is a multicast address", qp.ErrInvalid, path.Peer)
+		return nil, fmt.Errorf("%w: %v is a multicast address", ib.ErrInvalid, path.Peer)
 	}
 	p, err := e.resolve(ctx, &path)
 	if err != nil {
@@ -201,18 +201,18 @@ func (e *Engine) Scoped(addr netip.Addr, vlan uint16) netip.Addr {
 	return addr
 }
 
-// Address returns the address of the far QP1.
-func (r *Route) Address() mad.Address {
+// Way returns the way to the far QP1.
+func (r *Route) Way() agents.Way {
 	now := r.peer.route.Load()
-	a := mad.Address{Peer: r.peer.key.peer, Local: r.Path.Source, QPN: wire.GSI, V1: r.Path.Type == qp.RoCEv1, MAC: now.dstMAC, Route: r.peer}
+	a := mad.Address{Peer: r.peer.key.peer, Local: r.Path.Source, QPN: wire.GSI, Type: r.Path.Type, MAC: now.dstMAC}
 	if now.source.vlan != 0 {
-		a.VLAN = wire.VLAN{ID: now.source.vlan, Priority: r.Path.Priority}
+		a.VLAN = ib.VLAN{ID: now.source.vlan, Priority: r.Path.Priority}
 	}
-	return a
+	return agents.Way{Address: a, Route: r.peer}
 }
 
 // MTU returns the largest path MTU that the route carries.
-func (r *Route) MTU() wire.MTU { return r.peer.route.Load().mtu }
+func (r *Route) MTU() ib.MTU { return r.peer.route.Load().mtu }
 
 // NextHop returns the gateway, or else the peer.
 func (r *Route) NextHop() netip.Addr { return cmp.Or(r.peer.route.Load().hop.Addr, r.peer.key.peer) }
@@ -226,7 +226,7 @@ func (e *Engine) CheckOpen() error { return e.whileOpen(func() error { return ni
 // CheckAddress reports an error unless addr is one of the port's.
 func (e *Engine) CheckAddress(addr netip.Addr) error {
 	check := func() error {
-		_, err := e.port.state.Load().pin(keyOf(&qp.Path{Source: addr.Unmap()}))
+		_, err := e.port.state.Load().pin(keyOf(&ib.Path{Source: addr.Unmap()}))
 		return err
 	}
 	if check() == nil {

@@ -3,8 +3,9 @@ package engine
 import (
 	"time"
 
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/qp"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // This file has what a driver learns of the habits of the process that owns a QP.
@@ -72,7 +73,7 @@ func (q *QP) deadline() qp.Time {
 
 // delaysAcks reports whether q's owner is another process, and its peer across a link.
 func (q *QP) delaysAcks() bool {
-	return q.e.lanes[0].driver.Load() != nil && q.Type == qp.RC && q.home != q.e.loopLane()
+	return q.e.lanes[0].driver.Load() != nil && q.Type == ib.RC && q.home != q.e.loopLane()
 }
 
 // leastAhead is how many posts make a stream.

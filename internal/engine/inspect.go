@@ -4,14 +4,16 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/xroce/xroce/gsi"
-	"github.com/xroce/xroce/gsi/cm"
-	"github.com/xroce/xroce/gsi/mad"
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/dissect"
 	"github.com/xroce/xroce/internal/fault"
+	"github.com/xroce/xroce/internal/gsi"
+	"github.com/xroce/xroce/internal/gsi/agents"
+	"github.com/xroce/xroce/internal/gsi/cm"
+	"github.com/xroce/xroce/internal/qp"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/mad"
 )
 
 // An inspector receives for a lane while there are instruments. It gives up runs
@@ -123,7 +125,7 @@ func (x *inspector) transport() *qp.Exam {
 	return &x.exam
 }
 
-func (x *inspector) unknownQP(qpn wire.QPN) {
+func (x *inspector) unknownQP(qpn ib.QPN) {
 	if x != nil {
 		x.drop(counterNames[dropUnknownQP], x.lane.e.explainQP(qpn))
 	}
@@ -148,13 +150,13 @@ func (x *inspector) notMAD(c qp.Counter, env *wire.Envelope, p *wire.Packet) {
 	case qp.WrongService:
 		why = dissect.Differs("opcode", wire.UD|wire.SendOnly, p.Opcode)
 	case qp.BadQKey:
-		why = dissect.Differs("Q_Key", hex(mad.QKey), hex(p.QKey))
+		why = dissect.Differs("Q_Key", hex(agents.QKey), hex(p.QKey))
 	}
 	x.drop(c.String(), why)
 }
 
 // madDrops are the counters of QP1 that mean a MAD was not acted on.
-var madDrops = [...]mad.Counter{mad.Malformed, mad.Unsupported, mad.Unmatched, mad.OverLimit, cm.Duplicates}
+var madDrops = [...]agents.Counter{agents.Malformed, agents.Unsupported, agents.Unmatched, agents.OverLimit, cm.Duplicates}
 
 type madCounts [len(madDrops)]uint64
 
@@ -171,7 +173,7 @@ func (x *inspector) explainMAD(port *gsi.Port, before madCounts, p *wire.Packet)
 		var why dissect.Mismatch
 		if n == before[i] {
 			continue
-		} else if madDrops[i] == mad.Malformed && len(p.Payload) != mad.Size {
+		} else if madDrops[i] == agents.Malformed && len(p.Payload) != mad.Size {
 			why = dissect.Differs("MAD length", mad.Size, len(p.Payload))
 		}
 		x.drop(string(madDrops[i]), why)

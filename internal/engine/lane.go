@@ -5,10 +5,11 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/xroce/xroce/datapath"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/qp"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/xsk"
 )
 
 // receiver and transmitter are the two halves of a link, as package datapath
@@ -73,7 +74,7 @@ type lane struct {
 	batch   qp.Batch
 	backlog atomic.Bool // the link must be flushed again
 
-	waiter *datapath.Waiter
+	waiter *xsk.Waiter
 	resume chan struct{}
 	// parkedUntil is when the worker will wake by itself, or 0 if it is awake.
 	parkedUntil atomic.Int64
@@ -82,7 +83,7 @@ type lane struct {
 }
 
 func (e *Engine) addLane(in receiver, out transmitter, sockets ...int) error {
-	waiter, err := datapath.NewWaiter(sockets...)
+	waiter, err := xsk.NewWaiter(sockets...)
 	if err != nil {
 		return err
 	}
@@ -219,7 +220,7 @@ func (l *lane) dispatch(now qp.Time, packets []wire.Packet, x *inspector) {
 
 		var to []*QP
 		if envelope.Dst.IsMulticast() {
-			if qpn == wire.MulticastQP {
+			if qpn == ib.MulticastQP {
 				to = l.e.groups.members(envelope.Dst)
 			}
 		} else if qpn == wire.GSI {

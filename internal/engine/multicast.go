@@ -1,14 +1,16 @@
 package engine
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
 	"sync"
 
-	"github.com/xroce/xroce/loader"
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/loader"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 // MaxGroupQPs is how many QPs may be attached to one multicast group.
@@ -79,15 +81,15 @@ func (q *QP) Attach(addr netip.Addr) error {
 		g, limit := e.groups.get(addr), e.Profile().Groups
 		switch {
 		case e.qps.Get(uint32(q.Number)) != q:
-			return fmt.Errorf("queue pair is %w", qp.ErrClosed)
-		case q.Type != qp.UD:
-			return fmt.Errorf("%w: multicast on %v", qp.ErrUnsupported, q.Type)
+			return fmt.Errorf("queue pair is %w", ib.ErrClosed)
+		case q.Type != ib.UD:
+			return fmt.Errorf("%w: multicast on %v", errors.ErrUnsupported, q.Type)
 		case !addr.IsMulticast():
-			return fmt.Errorf("%w: %v is not a multicast address", qp.ErrInvalid, addr)
+			return fmt.Errorf("%w: %v is not a multicast address", ib.ErrInvalid, addr)
 		case slices.Contains(g.members, q):
 			return nil
 		case len(g.members) == MaxGroupQPs:
-			return fmt.Errorf("%w: a group takes %d QPs", qp.ErrLimit, MaxGroupQPs)
+			return fmt.Errorf("%w: a group takes %d QPs", ib.ErrLimit, MaxGroupQPs)
 		case len(g.members) > 0:
 		case len(e.groups.byAddr) == limit:
 			return qp.OverLimit("Groups", limit)
@@ -112,7 +114,7 @@ func (q *QP) Detach(addr netip.Addr) error {
 	detach := func() error {
 		i := slices.Index(q.groups, addr)
 		if i < 0 {
-			return fmt.Errorf("%w: the QP is not attached to %v", qp.ErrInvalid, addr)
+			return fmt.Errorf("%w: the QP is not attached to %v", ib.ErrInvalid, addr)
 		}
 		q.groups = slices.Delete(q.groups, i, i+1)
 		e.leave(q, addr)

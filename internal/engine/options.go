@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/ib"
 )
 
 // Mode chooses where the XDP program runs.
@@ -66,7 +66,7 @@ func choose[T ~uint8](choice *T, text []byte, names []string) error {
 
 func (c *Config) check() error {
 	if c.Mode > ModeGeneric || c.Trains > TrainsOff {
-		return fmt.Errorf("%w: mode %v, trains %v", qp.ErrInvalid, c.Mode, c.Trains)
+		return fmt.Errorf("%w: mode %v, trains %v", ib.ErrInvalid, c.Mode, c.Trains)
 	}
 	return nil
 }

@@ -11,9 +11,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/xroce/xroce/loader"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/loader"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 // A peer is a destination that QPs or address handles use. They share its
@@ -41,7 +41,7 @@ type peers struct {
 
 // hop is a neighbour that peers are reached through.
 type hop struct {
-	mac   wire.MAC      // the last that was known
+	mac   ib.MAC        // the last that was known
 	known chan struct{} // closed once there is one
 	peers map[*peer]bool
 }
@@ -65,8 +65,8 @@ func (ps *peers) init() {
 
 // resolve returns the peer that path leads to, to be released after use. It
 // fills in the path's source and removes its zones.
-func (e *Engine) resolve(ctx context.Context, path *qp.Path) (*peer, error) {
-	if err := path.Check(); err != nil {
+func (e *Engine) resolve(ctx context.Context, path *ib.Path) (*peer, error) {
+	if err := qp.CheckPath(path); err != nil {
 		return nil, err
 	}
 	var p *peer
@@ -90,7 +90,7 @@ func (e *Engine) resolve(ctx context.Context, path *qp.Path) (*peer, error) {
 }
 
 // checkMTU looks again before it refuses: the MTU may have just been raised.
-func (e *Engine) checkMTU(p *peer, mtu wire.MTU) error {
+func (e *Engine) checkMTU(p *peer, mtu ib.MTU) error {
 	if p.checkMTU(mtu) == nil {
 		return nil
 	}
@@ -226,8 +226,8 @@ func (e *Engine) learn(n loader.Neighbour) {
 	if h == nil {
 		return
 	}
-	if n.Known && n.MAC != h.mac && n.MAC != (wire.MAC{}) {
-		first := h.mac == wire.MAC{}
+	if n.Known && n.MAC != h.mac && n.MAC != (ib.MAC{}) {
+		first := h.mac == ib.MAC{}
 		h.mac = n.MAC
 		for p := range h.peers {
 			e.setRoute(p, *p.route.Load())

@@ -8,9 +8,10 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/xroce/xroce/loader"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/loader"
+	"github.com/xroce/xroce/internal/qp"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // maxAddresses is how many addresses a port serves.
@@ -37,7 +38,7 @@ type portState struct {
 	gids   []address
 	active bool
 	gone   bool
-	mtu    wire.MTU
+	mtu    ib.MTU
 }
 
 func (s *portState) iface(index int) *loader.Interface {
@@ -71,13 +72,13 @@ type port struct {
 	// places remembers who had each GID index last, so that an address that
 	// comes back gets the same one.
 	places  []address
-	extra   map[wire.MAC]loader.Membership
+	extra   map[ib.MAC]loader.Membership
 	filters filters
 	full    bool // a warning about the table's size has been given
 }
 
 var loopbackInterface = loader.Interface{
-	Name: "loopback", Index: 1, MTU: wire.MTU4096.LinkMTU(), Up: true, Running: true,
+	Name: "loopback", Index: 1, MTU: wire.LinkMTU(ib.MTU4096), Up: true, Running: true,
 	Addrs: []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()},
 }
 
@@ -110,12 +111,12 @@ func (e *Engine) refreshPort() error {
 	}
 	for _, change := range []struct {
 		happened bool
-		kind     qp.EventKind
+		kind     ib.EventKind
 	}{
-		{old.active && !next.active, qp.EventPortDown},
-		{!slices.Equal(old.gids, next.gids), qp.EventGIDChange},
-		{!old.active && next.active, qp.EventPortUp},
-		{!old.gone && next.gone, qp.EventDeviceFatal},
+		{old.active && !next.active, ib.EventPortDown},
+		{!slices.Equal(old.gids, next.gids), ib.EventGIDChange},
+		{!old.active && next.active, ib.EventPortUp},
+		{!old.gone && next.gone, ib.EventDeviceFatal},
 	} {
 		if change.happened {
 			e.events.add(qp.Event{Kind: change.kind})
@@ -152,9 +153,9 @@ func (e *Engine) readPort(old *portState) (*portState, error) {
 }
 
 // fitMTU returns the largest path MTU that both the link and our rings carry.
-func (e *Engine) fitMTU(link int) wire.MTU {
+func (e *Engine) fitMTU(link int) ib.MTU {
 	if e.nic != nil && !e.nic.features.MultiBuffer {
-		return min(wire.FitMTU(link), wire.MTU2048)
+		return min(wire.FitMTU(link), ib.MTU2048)
 	}
 	return wire.FitMTU(link)
 }
@@ -173,7 +174,7 @@ func (e *Engine) placeAddresses(interfaces []loader.Interface) []address {
 		p.places = make([]address, 1, maxAddresses)
 	}
 	gids := make([]address, maxAddresses)
-	gids[0] = address{own.MAC.LinkLocal(), own.VLAN, own.Index}
+	gids[0] = address{wire.LinkLocal(own.MAC), own.VLAN, own.Index}
 
 	var newcomers []address
 	for _, iface := range interfaces {
@@ -210,7 +211,7 @@ func (e *Engine) placeAddresses(interfaces []loader.Interface) []address {
 type GID struct {
 	Index     int        `json:"index"`
 	Addr      netip.Addr `json:"address"`
-	Type      qp.GIDType `json:"type"`
+	Type      ib.GIDType `json:"type"`
 	VLAN      uint16     `json:"vlan"`
 	Interface string     `json:"interface"`
 }
@@ -218,7 +219,7 @@ type GID struct {
 // GIDs returns the entries that are in use, in order of index.
 func (e *Engine) GIDs() (gids []GID) {
 	s := e.port.state.Load()
-	for half, typ := range []qp.GIDType{qp.RoCEv2, qp.RoCEv1} {
+	for half, typ := range []ib.GIDType{ib.RoCEv2, ib.RoCEv1} {
 		for i, a := range s.gids {
 			if a.addr.IsValid() {
 				gids = append(gids, GID{half*maxAddresses + i, a.addr, typ, a.vlan, s.iface(a.index).Name})
@@ -238,11 +239,11 @@ type Status struct {
 	Trains         bool         `json:"trains"`
 	Queues         int          `json:"queues"`
 	UnservedQueues int          `json:"unserved_queues"`
-	MAC            wire.MAC     `json:"mac"`
+	MAC            ib.MAC       `json:"mac"`
 	Addrs          []netip.Addr `json:"addresses"`
 	LinkMTU        int          `json:"link_mtu"`
-	MTU            wire.MTU     `json:"path_mtu"`
-	RateMbit       int          `json:"rate_mbit"`
+	MTU            ib.MTU       `json:"path_mtu"`
+	SpeedMbit      int          `json:"speed_mbit"`
 	QPs            int          `json:"qps"`
 
 	PKeyViolations uint64 `json:"pkey_violations"`
@@ -267,7 +268,7 @@ func (e *Engine) Status() Status {
 			if rx, _, exact := n.link.Queues(own.Name); exact && rx > len(n.queues) {
 				status.UnservedQueues = rx - len(n.queues)
 			}
-			status.RateMbit = n.link.Speed(own.Name)
+			status.SpeedMbit = n.link.Speed(own.Name)
 			return nil
 		})
 		status.Active = status.Active && err == nil
@@ -276,7 +277,7 @@ func (e *Engine) Status() Status {
 }
 
 // PortMTU returns the largest path MTU that the port carries.
-func (e *Engine) PortMTU() wire.MTU { return e.port.state.Load().mtu }
+func (e *Engine) PortMTU() ib.MTU { return e.port.state.Load().mtu }
 
 // Ifindex returns the index of the interface, or 0 for a loopback device.
 func (e *Engine) Ifindex() int {

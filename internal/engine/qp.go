@@ -7,15 +7,16 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/qp"
 	"github.com/xroce/xroce/internal/slots"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // A QP is a queue pair with its lock and its place on a lane.
 type QP struct {
-	Number wire.QPN
-	Type   qp.Type
+	Number ib.QPN
+	Type   ib.QPType
 	Owner  any // for whoever wraps it
 
 	e      *Engine
@@ -32,7 +33,7 @@ type QP struct {
 	peer  *peer
 	route *route // that flow was made from
 	flow  wire.Flow
-	mtu   wire.MTU
+	mtu   ib.MTU
 
 	onFirstPacket func()
 	ack           ackDelay
@@ -139,9 +140,9 @@ func (q *QP) transmit(now qp.Time, l *lane, room int) (sent int) {
 // send does the work of transmit. The caller holds l.tx and q.mu.
 func (q *QP) send(now qp.Time, l *lane, room int) int {
 	e, loop := q.e, q.e.loopLane()
-	trains := l != loop && (e.nic.unreliableTrains || e.nic.reliableTrains && q.Type == qp.RC)
+	trains := l != loop && (e.nic.unreliableTrains || e.nic.reliableTrains && q.Type == ib.RC)
 	l.sender.begin(q.Number, q.currentFlow(), trains)
-	if q.Type == qp.UD && l != loop {
+	if q.Type == ib.UD && l != loop {
 		room = min(room, e.loop.room())
 		defer loop.nudge()
 	}
@@ -180,13 +181,13 @@ func (q *QP) expire(now qp.Time) {
 
 // Modify sets the masked attributes. A path is resolved first, which may take
 // as long as ARP does.
-func (q *QP) Modify(ctx context.Context, a qp.Attr, mask qp.Mask) error {
+func (q *QP) Modify(ctx context.Context, a ib.Attr, mask ib.AttrMask) error {
 	var to *peer
-	if mask&qp.AttrPath != 0 {
+	if mask&ib.AttrPath != 0 {
 		a.Path = normalize(a.Path)
 		q.mu.Lock()
 		err := q.core.CheckModify(&a, mask)
-		if mask&qp.AttrMTU == 0 {
+		if mask&ib.AttrMTU == 0 {
 			a.MTU = q.mtu
 		}
 		q.mu.Unlock()
@@ -209,14 +210,14 @@ func (q *QP) Modify(ctx context.Context, a qp.Attr, mask qp.Mask) error {
 		q.e.peers.release(to)
 		return err
 	}
-	if to != nil || mask&qp.AttrState != 0 && a.State == qp.Reset {
+	if to != nil || mask&ib.AttrState != 0 && a.State == ib.StateReset {
 		q.connect(to, a.MTU)
 	}
 	return nil
 }
 
 // connect replaces q's peer, and moves q to the lane that leads there.
-func (q *QP) connect(to *peer, mtu wire.MTU) {
+func (q *QP) connect(to *peer, mtu ib.MTU) {
 	q.e.peers.release(q.peer)
 	q.peer, q.route, q.mtu = to, nil, mtu
 	q.home.schedule.setTimer(q, qp.Never)
@@ -228,10 +229,10 @@ func (q *QP) connect(to *peer, mtu wire.MTU) {
 }
 
 // PostSend queues all of wrs or none, and sends what it can at once.
-func (q *QP) PostSend(wrs []qp.SendWR) error {
+func (q *QP) PostSend(wrs []ib.SendWR) error {
 	q.mu.Lock()
 	defer q.ring()
-	if q.Type == qp.UD {
+	if q.Type == ib.UD {
 		q.core.SetDatagramMTU(q.e.PortMTU())
 	}
 	if q.delaysAcks() {
@@ -241,14 +242,14 @@ func (q *QP) PostSend(wrs []qp.SendWR) error {
 }
 
 // PostRecv queues all of wrs or none.
-func (q *QP) PostRecv(wrs []qp.RecvWR) error {
+func (q *QP) PostRecv(wrs []ib.RecvWR) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	return q.core.PostRecv(wrs)
 }
 
 // Info describes q.
-func (q *QP) Info() (info qp.Info) {
+func (q *QP) Info() (info ib.QPInfo) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.core != nil {
@@ -263,14 +264,14 @@ func (e *Engine) QPs() []*QP {
 }
 
 // RandomPSN returns a starting PSN that cannot be guessed.
-func RandomPSN() wire.PSN { return wire.PSN(slots.Random()) & wire.Mask24 }
+func RandomPSN() ib.PSN { return ib.PSN(slots.Random()) & wire.Mask24 }
 
 // Fail moves q to Error, and sends the ACK that it owes.
 func (q *QP) Fail() {
 	q.mu.Lock()
 	defer q.ring()
 	if q.core != nil {
-		_ = q.core.Modify(&qp.Attr{State: qp.Error}, qp.AttrState) // only a closed QP refuses
+		_ = q.core.Modify(&ib.Attr{State: ib.StateError}, ib.AttrState) // only a closed QP refuses
 	}
 }
 

@@ -8,9 +8,9 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/xroce/xroce/loader"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/loader"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // ErrUnreachable means that there is no route to a peer, or that the next hop
@@ -20,32 +20,32 @@ var ErrUnreachable = errors.New("unreachable")
 // route is how frames reach a peer at one moment. It is replaced, never changed.
 type route struct {
 	source         address
-	srcMAC, dstMAC wire.MAC
+	srcMAC, dstMAC ib.MAC
 	// hop is the neighbour that dstMAC belongs to, if the kernel must be asked.
 	hop     loader.Hop
-	mtu     wire.MTU // 0 while nothing can be sent
+	mtu     ib.MTU // 0 while nothing can be sent
 	linkMTU int
 	local   bool
 }
 
 // carries reports whether packets of this path MTU can leave now.
-func (r *route) carries(mtu wire.MTU) bool {
-	return mtu <= r.mtu && (r.dstMAC != wire.MAC{} || !r.hop.Addr.IsValid())
+func (r *route) carries(mtu ib.MTU) bool {
+	return mtu <= r.mtu && (r.dstMAC != ib.MAC{} || !r.hop.Addr.IsValid())
 }
 
 const defaultHopLimit = 64
 
 // flow lays out the headers for a path. Without a flow label, entropy picks the
 // UDP source port, which spreads connections over paths and receive queues.
-func (r *route) flow(path *qp.Path, entropy uint32) wire.Flow {
+func (r *route) flow(path *ib.Path, entropy uint32) wire.Flow {
 	label := cmp.Or(path.FlowLabel, entropy&0xfffff)
 	e := wire.Envelope{
-		Src: path.Source, Dst: path.Peer, SrcMAC: r.srcMAC, DstMAC: r.dstMAC, V1: path.Type == qp.RoCEv1,
+		Src: path.Source, Dst: path.Peer, SrcMAC: r.srcMAC, DstMAC: r.dstMAC, V1: path.Type == ib.RoCEv1,
 		TrafficClass: path.TrafficClass, HopLimit: cmp.Or(path.HopLimit, defaultHopLimit), FlowLabel: path.FlowLabel,
 		SrcPort: uint16(0xc000 | (label&0x3fff ^ label>>14)), ID: uint16(entropy),
 	}
 	if r.source.vlan != 0 {
-		e.VLAN = wire.VLAN{ID: r.source.vlan, Priority: path.Priority}
+		e.VLAN = ib.VLAN{ID: r.source.vlan, Priority: path.Priority}
 	}
 	return e.Flow()
 }
@@ -54,15 +54,15 @@ func (r *route) flow(path *qp.Path, entropy uint32) wire.Flow {
 // returns p. Connections do, since they slow down for marks. So does QP1, as on
 // hardware: it sends little, and a loss costs it a long timeout. A UD QP has no
 // one path whose rate could be lowered, and keeps the class that it was given.
-func ecnCapable(p *qp.Path) *qp.Path {
-	if p.Type == qp.RoCEv2 {
+func ecnCapable(p *ib.Path) *ib.Path {
+	if p.Type == ib.RoCEv2 {
 		p.TrafficClass = p.TrafficClass&^wire.CE | wire.ECT0
 	}
 	return p
 }
 
 // normalize makes the spellings of an address equal.
-func normalize(p qp.Path) qp.Path {
+func normalize(p ib.Path) ib.Path {
 	p.Peer, p.Source = p.Peer.Unmap(), p.Source.Unmap()
 	return p
 }
@@ -71,11 +71,11 @@ func normalize(p qp.Path) qp.Path {
 type peerKey struct {
 	peer, source netip.Addr // source may be missing
 	zone         string
-	typ          qp.GIDType
-	mac          wire.MAC // if the path gives one
+	typ          ib.GIDType
+	mac          ib.MAC // if the path gives one
 }
 
-func keyOf(p *qp.Path) peerKey {
+func keyOf(p *ib.Path) peerKey {
 	return peerKey{p.Peer.WithZone(""), p.Source.WithZone(""), cmp.Or(p.Peer.Zone(), p.Source.Zone()), p.Type, p.PeerMAC}
 }
 
@@ -96,13 +96,13 @@ func (e *Engine) findRoute(k peerKey) (r route, err error) {
 		r.dstMAC, index = wire.MulticastMAC(k.peer), cmp.Or(index, own.Index)
 	case e.nic == nil:
 		return r, fmt.Errorf("%v is %w from a loopback device; use 127.0.0.1 or ::1", k.peer, ErrUnreachable)
-	case k.mac != wire.MAC{}:
+	case k.mac != ib.MAC{}:
 		// A route, if there is one, still knows the best source and the MTU.
 		if via, err := e.kernelRoute(s, k, index); err == nil {
 			index, source, routeMTU = via.Index, via.Source, via.MTU
 		}
 		r.dstMAC, index = k.mac, cmp.Or(index, own.Index)
-	case derived && k.typ == qp.RoCEv1: // such a peer need have no IP stack
+	case derived && k.typ == ib.RoCEv1: // such a peer need have no IP stack
 		r.dstMAC, index = peerMAC, cmp.Or(index, own.Index)
 	default:
 		via, err := e.kernelRoute(s, k, index)
@@ -116,7 +116,7 @@ func (e *Engine) findRoute(k peerKey) (r route, err error) {
 	var ok bool
 	if r.source, ok = s.find(source, index); !ok || !source.IsValid() {
 		if r.source, ok = s.sourceFor(k.peer, index); !ok {
-			return r, fmt.Errorf("%w: %q has no address from which to reach %v; add one with 'ip address add'", qp.ErrInvalid, iface.Name, k.peer)
+			return r, fmt.Errorf("%w: %q has no address from which to reach %v; add one with 'ip address add'", ib.ErrInvalid, iface.Name, k.peer)
 		}
 	}
 	r.srcMAC, r.linkMTU = iface.MAC, min(iface.MTU, cmp.Or(routeMTU, iface.MTU))
@@ -135,7 +135,7 @@ func (s *portState) pin(k peerKey) (index int, err error) {
 	if k.zone != "" {
 		i := slices.IndexFunc(s.interfaces, func(i loader.Interface) bool { return i.Name == k.zone || strconv.Itoa(i.Index) == k.zone })
 		if i < 0 {
-			return 0, fmt.Errorf("%w: zone %q is not %q or a VLAN that it serves", qp.ErrInvalid, k.zone, own.Name)
+			return 0, fmt.Errorf("%w: zone %q is not %q or a VLAN that it serves", ib.ErrInvalid, k.zone, own.Name)
 		}
 		index = s.interfaces[i].Index
 	}
@@ -150,7 +150,7 @@ func (s *portState) pin(k peerKey) (index int, err error) {
 			return 0, s.hiddenError(&v)
 		}
 	}
-	return 0, fmt.Errorf("%w: %q lacks the address %v; add it with 'ip address add', or use one that it has", qp.ErrInvalid, own.Name, k.source)
+	return 0, fmt.Errorf("%w: %q lacks the address %v; add it with 'ip address add', or use one that it has", ib.ErrInvalid, own.Name, k.source)
 }
 
 // sourceFor returns an address of the interface with the peer's version and scope.
@@ -190,21 +190,21 @@ func (e *Engine) kernelRoute(s *portState, k peerKey, index int) (loader.Route, 
 		return via, fmt.Errorf("%v is %w through %q (%w); check 'ip route'", k.peer, ErrUnreachable, own.Name, err)
 	case s.iface(via.Index) == nil || index != 0 && via.Index != index:
 		return via, fmt.Errorf("%v is %w through %q; check 'ip route'", k.peer, ErrUnreachable, own.Name)
-	case k.typ == qp.RoCEv1 && via.NextHop != k.peer:
+	case k.typ == ib.RoCEv1 && via.NextHop != k.peer:
 		return via, fmt.Errorf("%v is %w: it is behind a router, which RoCE v1 cannot cross; use RoCE v2", k.peer, ErrUnreachable)
 	}
 	return via, nil
 }
 
 // checkMTU reports why a connection of this path MTU cannot use p.
-func (p *peer) checkMTU(mtu wire.MTU) error {
+func (p *peer) checkMTU(mtu ib.MTU) error {
 	switch r := p.route.Load(); {
 	case mtu <= r.mtu:
 		return nil
-	case mtu.LinkMTU() <= r.linkMTU:
-		return fmt.Errorf("%w: path MTU %d needs multi-buffer AF_XDP, of Linux 6.6 or later; use %d", qp.ErrUnsupported, mtu, r.mtu)
+	case wire.LinkMTU(mtu) <= r.linkMTU:
+		return fmt.Errorf("%w: path MTU %d needs multi-buffer AF_XDP, of Linux 6.6 or later; use %d", errors.ErrUnsupported, mtu, r.mtu)
 	default:
 		return fmt.Errorf("%w: path MTU %d needs a link MTU of %d, and the way to %v has %d; raise that with 'ip link set IFACE mtu', or lower the path MTU",
-			qp.ErrInvalid, mtu, mtu.LinkMTU(), p.key.peer, r.linkMTU)
+			ib.ErrInvalid, mtu, wire.LinkMTU(mtu), p.key.peer, r.linkMTU)
 	}
 }

@@ -6,10 +6,10 @@ import (
 	"strings"
 	"time"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/dissect"
+	"github.com/xroce/xroce/internal/loader"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/loader"
-	"github.com/xroce/xroce/wire"
 )
 
 // maxListed is how many expected values an explanation spells out.
@@ -51,7 +51,7 @@ func (e *Engine) explainVerdict(verdict string, f *dissect.Frame) dissect.Mismat
 	return f.Flaw()
 }
 
-func (e *Engine) explainQP(qpn wire.QPN) dissect.Mismatch {
+func (e *Engine) explainQP(qpn ib.QPN) dissect.Mismatch {
 	expected := fmt.Sprint("one of ", e.qps.Len())
 	if e.qps.Len() <= maxListed {
 		var numbers []string

@@ -1,8 +1,9 @@
 package engine
 
 import (
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/qp"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // sender is the qp.Sink of a lane: it turns packets into frames and trains.
@@ -21,7 +22,7 @@ type sender struct {
 	ah             *qp.AH
 	cnp            wire.Flow
 
-	from        wire.QPN
+	from        ib.QPN
 	instruments *instruments // as they were when the turn began
 	detour      detour
 
@@ -30,7 +31,7 @@ type sender struct {
 }
 
 // begin starts a QP's turn. Its packets go to flow unless it gives an address.
-func (s *sender) begin(from wire.QPN, flow *wire.Flow, trains bool) {
+func (s *sender) begin(from ib.QPN, flow *wire.Flow, trains bool) {
 	s.from, s.instruments = from, s.lane.e.bench.active.Load()
 	s.flow, s.trains, s.toLink, s.toLoop, s.ah = flow, trains, true, false, nil
 }
@@ -43,7 +44,7 @@ func (s *sender) Address(handle *qp.AH) {
 	s.end()
 	ah := handle.Owner.(*AH)
 	s.ah, s.flow = handle, nil
-	if r := ah.peer.route.Load(); r.carries(wire.MTU256) {
+	if r := ah.peer.route.Load(); r.carries(ib.MTU256) {
 		s.datagram = r.flow(&ah.path, ah.entropy)
 		s.flow = &s.datagram
 	}

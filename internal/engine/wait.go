@@ -4,7 +4,8 @@ import (
 	"context"
 	"sync"
 
-	"github.com/xroce/xroce/qp"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/qp"
 )
 
 // A Signal wakes the goroutines that wait for something to change.
@@ -76,7 +77,7 @@ func (e *Engine) NewCQ(depth int, owner any) (*CQ, error) {
 }
 
 // Poll moves completions into out. If there are none, it drives the lanes once.
-func (cq *CQ) Poll(out []qp.Completion) (int, error) {
+func (cq *CQ) Poll(out []ib.Completion) (int, error) {
 	if n, err := cq.CQ.Poll(out); n > 0 || err != nil {
 		return n, err
 	}
@@ -87,7 +88,7 @@ func (cq *CQ) Poll(out []qp.Completion) (int, error) {
 }
 
 // Wait blocks until the queue holds such a completion, and then polls it.
-func (cq *CQ) Wait(ctx context.Context, how qp.Arming, out []qp.Completion) (n int, err error) {
+func (cq *CQ) Wait(ctx context.Context, how qp.Arming, out []ib.Completion) (n int, err error) {
 	poll := func() bool {
 		if cq.Holds(how) {
 			n, err = cq.CQ.Poll(out)
@@ -104,12 +105,12 @@ func (cq *CQ) Wait(ctx context.Context, how qp.Arming, out []qp.Completion) (n i
 type call struct {
 	qp.Call
 	e       *Engine
-	outcome chan qp.Status
+	outcome chan ib.Status
 }
 
 var calls = sync.Pool{New: func() any {
-	c := &call{outcome: make(chan qp.Status, 1)}
-	c.Done = func(s qp.Status) {
+	c := &call{outcome: make(chan ib.Status, 1)}
+	c.Done = func(s ib.Status) {
 		c.e.woke.Store(true)
 		c.outcome <- s
 	}
@@ -118,7 +119,7 @@ var calls = sync.Pool{New: func() any {
 
 // Call carries out a READ or WRITE on data, and waits for it. Once it has
 // returned, for whatever reason, data is not touched again.
-func (q *QP) Call(ctx context.Context, op qp.Op, data []byte, remote qp.Remote) error {
+func (q *QP) Call(ctx context.Context, op ib.Op, data []byte, remote ib.Remote) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
@@ -132,7 +133,7 @@ func (q *QP) Call(ctx context.Context, op qp.Op, data []byte, remote qp.Remote) 
 		q.e.spinUntil(ctx, func() bool { return len(c.outcome) > 0 })
 		select {
 		case status := <-c.outcome:
-			if status != qp.Success {
+			if status != ib.Success {
 				err = status
 			}
 		case <-ctx.Done():

@@ -7,12 +7,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/dissect"
 	. "github.com/xroce/xroce/internal/fault"
+	"github.com/xroce/xroce/internal/qp"
 	. "github.com/xroce/xroce/internal/rdmatest"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // through sends n packets down a line, one a nanosecond, and returns their PSNs
@@ -27,7 +28,7 @@ func through(n int, rules ...Rule) string {
 	}
 	line, e := Line{Direction: trace.In}, wire.Envelope{Src: netip.IPv6Loopback(), Dst: netip.IPv6Loopback()}
 	for i := 1; i <= n; i++ {
-		p := wire.Packet{Opcode: wire.SendOnly, DestQP: 7, PSN: wire.PSN(i), Payload: []byte{1}}
+		p := wire.Packet{Opcode: wire.SendOnly, DestQP: 7, PSN: ib.PSN(i), Payload: []byte{1}}
 		if i == 4 {
 			p = wire.Packet{Opcode: wire.Ack, DestQP: 8, PSN: 4}
 		}
@@ -49,7 +50,7 @@ func TestWireFaults(t *testing.T) {
 	}{
 		{Rule{Kind: Drop, Nth: 2}, "1 3 4 5 6"},
 		{Rule{Kind: Drop, Every: 2, Count: 2}, "1 3 5 6"},
-		{Rule{Kind: Drop, QPs: []wire.QPN{7}}, "4"},
+		{Rule{Kind: Drop, QPs: []ib.QPN{7}}, "4"},
 		{Rule{Kind: Drop, Opcodes: []string{"ack"}}, "1 2 3 5 6"},
 		{Rule{Kind: Drop, Direction: trace.Out}, "1 2 3 4 5 6"},
 		{Rule{Kind: Duplicate, Direction: Both, Every: 3}, "1 2 3 3 4 5 6 6"},

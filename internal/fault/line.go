@@ -5,10 +5,10 @@ import (
 	"slices"
 	"sort"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/dissect"
+	"github.com/xroce/xroce/internal/qp"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
 )
 
 // MaxHeld is the most packets that a line keeps back. Like a full queue in a
@@ -18,7 +18,7 @@ const MaxHeld = 8192
 // A Packet is one that has entered a line.
 type Packet struct {
 	dissect.Frame
-	Sender wire.QPN
+	Sender ib.QPN
 	Fault  Kind // that it suffered, if any
 
 	due qp.Time
@@ -30,11 +30,11 @@ type Line struct {
 
 	packets []*Packet // in the order in which they are due
 	// passed has, for each destination QP, the packet that waits to be overtaken.
-	passed map[wire.QPN]*Packet
+	passed map[ib.QPN]*Packet
 }
 
 // Push copies in a frame of one packet. If that is lost, it returns the fault to blame.
-func (l *Line) Push(now qp.Time, rules *Set, f *dissect.Frame, sender wire.QPN) (lostTo Kind) {
+func (l *Line) Push(now qp.Time, rules *Set, f *dissect.Frame, sender ib.QPN) (lostTo Kind) {
 	qpn := f.Headers.DestQP
 	waiting := l.passed[qpn]
 	// Two packets that both waited would stay in order.
@@ -55,7 +55,7 @@ func (l *Line) Push(now qp.Time, rules *Set, f *dissect.Frame, sender wire.QPN) 
 		p.due = now.Add(r.Delay)
 	case Reorder:
 		if p.due = now.Add(r.Delay); l.passed == nil {
-			l.passed = make(map[wire.QPN]*Packet)
+			l.passed = make(map[ib.QPN]*Packet)
 		}
 		l.passed[qpn] = p
 	}

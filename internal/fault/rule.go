@@ -10,8 +10,9 @@ import (
 	"strings"
 	"time"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // Kind is what a rule does to a packet.
@@ -56,7 +57,7 @@ type Rule struct {
 
 	// The packets that match. An empty list matches all.
 	Direction trace.Direction `json:"direction"`
-	QPs       []wire.QPN      `json:"qps,omitempty"`
+	QPs       []ib.QPN        `json:"qps,omitempty"`
 	Opcodes   []string        `json:"opcodes,omitempty"` // as [Opcodes] reads them
 
 	// Those of them that are hit: all, unless one of the first three is set.

@@ -6,8 +6,9 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/trace"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // MaxRules is the most rules in a set.
@@ -81,14 +82,14 @@ func (s *Set) Hits() uint64 {
 func (s *Set) Refuse(p *wire.Packet) (Kind, wire.Syndrome) {
 	r, _ := s.choose(p, trace.In, 0, func(k Kind) bool { return k == NAK || k == RNR && p.Opcode.Is(wire.Starts) })
 	if r.Kind == RNR {
-		return RNR, wire.RNRTimer(0).Nak()
+		return RNR, wire.RNRNak(ib.RNRTimer(0))
 	}
 	return r.Kind, NAKs[r.NAK]
 }
 
 // choose returns the first rule of a possible kind that hits p, or the zero
 // Rule, and a number from that rule's seed. Later rules do not see p.
-func (s *Set) choose(p *wire.Packet, way trace.Direction, sender wire.QPN, possible func(Kind) bool) (Rule, uint64) {
+func (s *Set) choose(p *wire.Packet, way trace.Direction, sender ib.QPN, possible func(Kind) bool) (Rule, uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for i := range s.rules {
@@ -100,7 +101,7 @@ func (s *Set) choose(p *wire.Packet, way trace.Direction, sender wire.QPN, possi
 	return Rule{}, 0
 }
 
-func (r *rule) matches(p *wire.Packet, way trace.Direction, sender wire.QPN) bool {
+func (r *rule) matches(p *wire.Packet, way trace.Direction, sender ib.QPN) bool {
 	return (r.Direction == Both || r.Direction == way) &&
 		(len(r.QPs) == 0 || slices.Contains(r.QPs, p.DestQP) || sender != 0 && slices.Contains(r.QPs, sender)) &&
 		(len(r.opcodes) == 0 || slices.Contains(r.opcodes, p.Opcode))

@@ -143,7 +143,7 @@ func (c *Incast) Run(ctx context.Context, enough func() bool) error {
 	for i, s := range c.Streams {
 		// Info takes the QP's lock, which puts us after whichever goroutine stored the bytes.
 		for _, q := range []*rdma.QP{s.QP, s.receiver} {
-			if state := q.Info().State; state != rdma.RTS {
+			if state := q.Info().State; state != rdma.StateRTS {
 				return fmt.Errorf("a QP of stream %d is in %v", i, state)
 			}
 		}

@@ -74,7 +74,7 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 		{"port_active", "1 if the port is up, with a carrier.", map[bool]int{true: 1}[s.Active]},
 		{"port_link_mtu_bytes", "The interface's MTU.", s.LinkMTU},
 		{"port_path_mtu_bytes", "The largest path MTU.", int(s.MTU)},
-		{"port_speed_bytes_per_second", "The link's rate, or 0 if the driver does not say.", s.RateMbit * 1e6 / 8},
+		{"port_speed_bytes_per_second", "The link's rate, or 0 if the driver does not say.", s.SpeedMbit * 1e6 / 8},
 		{"port_queues", "Receive queues that are served.", s.Queues},
 		{"port_unserved_queues", "Receive queues that were added later, and lose their frames.", s.UnservedQueues},
 		{"qps", "Queue pairs that exist.", s.QPs},

@@ -3,7 +3,7 @@ package rdmatest
 import (
 	"cmp"
 
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // Forge returns the frame of one packet, or the train of several. A P_Key of zero means the default.

@@ -22,7 +22,7 @@ import (
 const Patience = time.Minute
 
 // Everything is every permission.
-const Everything = rdma.LocalWrite | rdma.RemoteWrite | rdma.RemoteRead | rdma.RemoteAtomic | rdma.BindWindows
+const Everything = rdma.LocalWrite | rdma.RemoteWrite | rdma.RemoteRead | rdma.RemoteAtomic | rdma.Bindable
 
 // QKey is that of every UD QP.
 const QKey rdma.QKey = 0x11111111

@@ -3,9 +3,9 @@ package sim
 import (
 	"time"
 
+	"github.com/xroce/xroce/internal/qp"
 	"github.com/xroce/xroce/internal/timers"
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // A Hop is a bottleneck that the first ends of many networks send through: a

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/xroce/xroce/qp"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/qp"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // Faults are the chances of each mishap, for each frame.

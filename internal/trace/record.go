@@ -6,8 +6,9 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/dissect"
-	"github.com/xroce/xroce/wire"
+	"github.com/xroce/xroce/internal/wire"
 )
 
 // Direction is which way a packet went. A capture may not say.
@@ -29,7 +30,7 @@ type Reason struct {
 type Notes struct {
 	Time      int64     `json:"time"` // Unix nanoseconds
 	Direction Direction `json:"direction,omitempty"`
-	Sender    wire.QPN  `json:"sender,omitempty"` // of a packet that we sent
+	Sender    ib.QPN    `json:"sender,omitempty"` // of a packet that we sent
 	Drop      Reason    `json:"drop,omitzero"`
 	Loss      Reason    `json:"loss,omitzero"` // of a message before this packet, which was used
 	Fault     string    `json:"fault,omitempty"`
@@ -46,14 +47,14 @@ type Record struct {
 
 // A Filter chooses packets. An empty list chooses all.
 type Filter struct {
-	QPs   []wire.QPN   `json:"qps,omitempty"`
+	QPs   []ib.QPN     `json:"qps,omitempty"`
 	Peers []netip.Addr `json:"peers,omitempty"`
 	Drops bool         `json:"drops,omitempty"`
 }
 
 // Match reports whether a packet is to or from one of the QPs and one of the
 // peers. Only a datagram names the QP that it is from; sender does for ours.
-func (f *Filter) Match(frame *dissect.Frame, sender wire.QPN) bool {
+func (f *Filter) Match(frame *dissect.Frame, sender ib.QPN) bool {
 	p := &frame.Headers
 	if p.Opcode.Is(wire.HasDETH) && frame.HasHeaders() {
 		sender = p.SrcQP

@@ -19,9 +19,9 @@ import (
 	"github.com/gopacket/gopacket/layers"
 	"github.com/gopacket/gopacket/pcapgo"
 
-	"github.com/xroce/xroce/gsi/cm"
-	"github.com/xroce/xroce/gsi/mad"
+	"github.com/xroce/xroce/ib"
 	. "github.com/xroce/xroce/internal/rdmatest"
+	"github.com/xroce/xroce/mad"
 	"github.com/xroce/xroce/rdma"
 )
 
@@ -67,7 +67,7 @@ func (m meeting) meet(space rdma.PortSpace, port uint16, receives int, client, s
 		post()
 		err := errors.Join(ep.Modify(slow), ep.Connect(Context(m), nil))
 		if err != nil {
-			Equal(m, "reason", Reason(m, err).Reason, cm.ReasonNoListener)
+			Equal(m, "reason", Reason(m, err).Reason, ib.ReasonNoListener)
 			time.Sleep(100 * time.Millisecond)
 		}
 		return err == nil
@@ -177,7 +177,7 @@ func nobody(m meeting) {
 	}
 	for _, space := range []rdma.PortSpace{rdma.PortSpaceTCP, rdma.PortSpaceUDP} {
 		ep, _ := m.node.Resolved(space, netip.AddrPortFrom(m.theirs, 7999))
-		Equal(m, "reason", Reason(m, ep.Connect(Context(m), nil)).Reason, cm.ReasonNoListener)
+		Equal(m, "reason", Reason(m, ep.Connect(Context(m), nil)).Reason, ib.ReasonNoListener)
 	}
 }
 

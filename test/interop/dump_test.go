@@ -23,7 +23,7 @@ func TestDumpAgreesWithTshark(t *testing.T) {
 	// The shared captures are ours and those of hardware, which are under other licences.
 	paths := Must(filepath.Glob("../../../shared/captures*/*.pcap"))
 	if len(paths) == 0 {
-		paths = Must(filepath.Glob("../../wire/testdata/*.pcap"))
+		paths = Must(filepath.Glob("../../internal/wire/testdata/*.pcap"))
 	}
 	var saved []string
 	var all strings.Builder

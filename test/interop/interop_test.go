@@ -16,8 +16,8 @@ import (
 	"github.com/xroce/xroce/internal/bench"
 	"github.com/xroce/xroce/internal/lab"
 	. "github.com/xroce/xroce/internal/rdmatest"
+	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/rdma"
-	"github.com/xroce/xroce/wire"
 )
 
 // stage is an xroce device that faces Soft-RoCE.

@@ -18,8 +18,8 @@ import (
 	"github.com/xroce/xroce/internal/control"
 	"github.com/xroce/xroce/internal/lab"
 	. "github.com/xroce/xroce/internal/rdmatest"
+	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/rdma"
-	"github.com/xroce/xroce/wire"
 )
 
 func startTarget(t *testing.T, host *lab.Host, flags string) *process {

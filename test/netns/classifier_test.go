@@ -7,11 +7,12 @@ import (
 	"net/netip"
 	"testing"
 
-	"github.com/xroce/xroce/gsi/mad"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/gsi/agents"
 	"github.com/xroce/xroce/internal/lab"
 	. "github.com/xroce/xroce/internal/rdmatest"
+	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/rdma"
-	"github.com/xroce/xroce/wire"
 )
 
 func TestEveryFrameMeetsItsVerdict(t *testing.T) {
@@ -40,8 +41,8 @@ func TestEveryFrameMeetsItsVerdict(t *testing.T) {
 					{"xdp_drop_truncated", false, nil, func(f []byte) []byte { return f[:len(f)-1] }},
 					{"xdp_drop_truncated", false, nil, func(f []byte) []byte { return f[:len(f)-125] }},
 					{"xdp_drop_oversized", false, func(_ *wire.Envelope, p *wire.Packet) { p.Payload = Random(4200) }, nil},
-					{"mad_malformed", false, func(_ *wire.Envelope, p *wire.Packet) { p.DestQP, p.QKey = wire.GSI, mad.QKey }, nil},
-					{"unknown_qp", false, func(_ *wire.Envelope, p *wire.Packet) { p.DestQP = wire.MulticastQP }, nil},
+					{"mad_malformed", false, func(_ *wire.Envelope, p *wire.Packet) { p.DestQP, p.QKey = wire.GSI, agents.QKey }, nil},
+					{"unknown_qp", false, func(_ *wire.Envelope, p *wire.Packet) { p.DestQP = ib.MulticastQP }, nil},
 					{"bad_icrc", false, nil, func(f []byte) []byte { f[len(f)-9]++; return f }},
 					{"bad_pkey", false, func(_ *wire.Envelope, p *wire.Packet) { p.PKey = 0x8002 }, nil},
 					{"bad_qkey", false, func(_ *wire.Envelope, p *wire.Packet) { p.QKey++ }, nil},

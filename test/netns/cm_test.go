@@ -11,12 +11,13 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/xroce/xroce/gsi/mad"
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/control"
 	"github.com/xroce/xroce/internal/lab"
 	. "github.com/xroce/xroce/internal/rdmatest"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/mad"
 	"github.com/xroce/xroce/rdma"
-	"github.com/xroce/xroce/wire"
 )
 
 const cmPort = 7174
@@ -50,7 +51,7 @@ func TestLinkLocalStreamAndClosingDevice(t *testing.T) {
 	b := newBed(t, lab.Shape{}, rdma.Options{})
 	listener := Must(b.b.Listen(":80"))
 	defer listener.Close()
-	client := Must(b.a.Dial(Context(t), fmt.Sprintf("[%v%%eth0]:80", b.b.Port().MAC.LinkLocal())))
+	client := Must(b.a.Dial(Context(t), fmt.Sprintf("[%v%%eth0]:80", wire.LinkLocal(b.b.Port().MAC))))
 	server, data := Must(listener.Accept()), Random(5<<20)
 	defer server.Close()
 	written := Background(func() error { _, err := client.Write(data); return err })
@@ -96,7 +97,7 @@ func TestConnectWhileTheDataRingIsFull(t *testing.T) {
 	Eventually(t, "the listener", func() bool { out, _ := n.B.Output(binary("xroce"), "qp"); return strings.Contains(out, "listening") })
 	a, mac := Open(t, n.A.Host, lab.Iface, nil), decode[[]control.Response](t, start(t, n.B.Host, "xroce status --json").exits(0))[0].Status.MAC
 	Check(t, server.Process.Signal(syscall.SIGSTOP))
-	junk := forge(wire.Envelope{Src: n.A.IPv4, Dst: n.B.IPv4, DstMAC: mac, HopLimit: 1}, wire.Packet{DestQP: wire.MulticastQP})
+	junk := forge(wire.Envelope{Src: n.A.IPv4, Dst: n.B.IPv4, DstMAC: mac, HopLimit: 1}, wire.Packet{DestQP: ib.MulticastQP})
 	for out, i := NewTap(t, n.A.Host, lab.Iface), 0; i < 10_000; i++ {
 		out.Send(junk)
 	}

@@ -6,12 +6,13 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/control"
 	"github.com/xroce/xroce/internal/incast"
 	"github.com/xroce/xroce/internal/lab"
 	. "github.com/xroce/xroce/internal/rdmatest"
+	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/rdma"
-	"github.com/xroce/xroce/wire"
 )
 
 // How well the hop is used and shared depends on speed, and is for 'xroce-bench compare'.
@@ -95,14 +96,14 @@ func TestMarkedDatagram(t *testing.T) {
 	Check(t, b.Mark(`oifname "b"`))
 	x, y := b.a.NewEnd(rdma.QPConfig{Type: rdma.UD}), b.b.NewEnd(rdma.QPConfig{Type: rdma.UD})
 	classAt := func(e *End) uint8 {
-		envelope, _ := wire.ParseGRH((*[wire.GRHLen]byte)(e.Peek(wire.GRHLen)))
+		envelope, _ := wire.ParseGRH((*[ib.GRHLen]byte)(e.Peek(ib.GRHLen)))
 		return envelope.TrafficClass
 	}
 	for sent, want := range map[uint8]uint8{dscp: dscp, dscp | wire.ECT0: dscp | wire.CE} {
 		ah := Must(b.a.PD.NewAH(Context(t), rdma.Path{Peer: b.B.IPv4, TrafficClass: sent}))
 		c := Datagram(t, x, ah.To(y.Number(), QKey), 8, y)
 		Equal(t, "class", classAt(y), want)
-		Datagram(t, y, Must(b.b.PD.NewReplyAH(Context(t), c, y.Peek(wire.GRHLen))).To(c.SrcQP, QKey), 8, x)
+		Datagram(t, y, Must(b.b.PD.NewReplyAH(Context(t), c, y.Peek(ib.GRHLen))).To(c.SrcQP, QKey), 8, x)
 		Equal(t, "the reply's class", classAt(x), dscp)
 	}
 	Equal(t, "CNPs", b.b.Count("sent_cnp"), 0)

@@ -8,8 +8,8 @@ import (
 
 	"github.com/xroce/xroce/internal/doctor"
 	"github.com/xroce/xroce/internal/lab"
+	"github.com/xroce/xroce/internal/loader"
 	. "github.com/xroce/xroce/internal/rdmatest"
-	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/rdma"
 )
 

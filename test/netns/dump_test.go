@@ -11,12 +11,13 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/xroce/xroce/gsi/mad"
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/gsi/agents"
 	"github.com/xroce/xroce/internal/lab"
 	. "github.com/xroce/xroce/internal/rdmatest"
+	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/rdma"
-	"github.com/xroce/xroce/wire"
 )
 
 // A follower is a command that prints until it is interrupted.
@@ -64,8 +65,8 @@ func (f *follower) stop() string {
 type dumped struct {
 	Direction, ICRC, Fault, NAK, CM string
 	Opcode                          wire.Opcode
-	PSN                             wire.PSN
-	QP                              wire.QPN `json:"dest_qp"`
+	PSN                             ib.PSN
+	QP                              ib.QPN `json:"dest_qp"`
 	Drop                            struct{ Reason string }
 }
 
@@ -130,7 +131,7 @@ func explainDrops(t *testing.T, b *bed) {
 		want   string // with %v for what was right
 		right  func(e wire.Envelope, p wire.Packet) any
 	}{
-		{rdma.RC, func(e *wire.Envelope, _ *wire.Packet) { e.DstMAC = wire.MAC{2} }, "xdp_pass_other_mac (destination MAC: expected %v, received 02:00:00:00:00:00)",
+		{rdma.RC, func(e *wire.Envelope, _ *wire.Packet) { e.DstMAC = ib.MAC{2} }, "xdp_pass_other_mac (destination MAC: expected %v, received 02:00:00:00:00:00)",
 			func(e wire.Envelope, _ wire.Packet) any { return e.DstMAC }},
 		{rdma.RC, func(e *wire.Envelope, _ *wire.Packet) { e.Dst = e.Dst.Next() }, "xdp_pass_other_address (destination address: expected 198.18.0.2, received 198.18.0.3)", nil},
 		{rdma.RC, func(e *wire.Envelope, _ *wire.Packet) { e.HopLimit = 0 }, "xdp_drop_ttl_zero (TTL", nil},
@@ -151,7 +152,7 @@ func explainDrops(t *testing.T, b *bed) {
 		{rdma.UC, func(_ *wire.Envelope, p *wire.Packet) { p.Opcode, p.PSN = p.Opcode|wire.UC, 6 }, "LOSS lost_messages (PSN: expected 0xffffec, received 0x000006)", nil},
 		{rdma.RC, func(_ *wire.Envelope, p *wire.Packet) { p.Opcode, p.DestQP = wire.UD|wire.SendOnly, wire.GSI }, "bad_qkey (Q_Key: expected 0x80010000, received 0x0)", nil},
 		{rdma.RC, func(_ *wire.Envelope, p *wire.Packet) {
-			p.Opcode, p.DestQP, p.QKey = wire.UD|wire.SendOnly, wire.GSI, mad.QKey
+			p.Opcode, p.DestQP, p.QKey = wire.UD|wire.SendOnly, wire.GSI, agents.QKey
 		},
 			"mad_malformed (MAD length: expected 256, received 4)", nil},
 	} {

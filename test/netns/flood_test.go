@@ -7,20 +7,22 @@ import (
 	"testing"
 	"time"
 
-	"github.com/xroce/xroce/gsi/mad"
+	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/gsi/agents"
 	"github.com/xroce/xroce/internal/lab"
 	. "github.com/xroce/xroce/internal/rdmatest"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/mad"
 	"github.com/xroce/xroce/rdma"
-	"github.com/xroce/xroce/wire"
 )
 
 // junk returns frames for B of every kind that gets a step further than the
 // last, by the counter that each ends in. Some are aimed at the end of y's region.
 func (b *bed) junk(y *End) map[string][]byte {
 	e := b.envelope()
-	e.Src, e.SrcMAC = netip.AddrFrom4([4]byte{198, 19, Random(1)[0], 1}), wire.MAC{2, 0x99}
+	e.Src, e.SrcMAC = netip.AddrFrom4([4]byte{198, 19, Random(1)[0], 1}), ib.MAC{2, 0x99}
 	toQP1 := func(start ...byte) []byte {
-		return Forge(e, wire.Packet{Opcode: wire.UD | wire.SendOnly, DestQP: wire.GSI, QKey: mad.QKey, SrcQP: wire.GSI, Payload: append(start, Random(mad.Size-len(start))...)})
+		return Forge(e, wire.Packet{Opcode: wire.UD | wire.SendOnly, DestQP: wire.GSI, QKey: agents.QKey, SrcQP: wire.GSI, Payload: append(start, Random(mad.Size-len(start))...)})
 	}
 	toCM := func(attribute byte) []byte {
 		return toQP1(append(append([]byte{1, byte(mad.ClassCM), 2, byte(mad.Send)}, Random(12)...), 0, attribute)...)
@@ -95,7 +97,7 @@ func TestFloodOfJunk(t *testing.T) {
 			stopFlood()
 			stop()
 
-			Equal(t, "states", [2]rdma.EndpointState{client.State(), server.State()}, [2]rdma.EndpointState{rdma.Connected, rdma.Connected})
+			Equal(t, "states", [2]rdma.EndpointState{client.State(), server.State()}, [2]rdma.EndpointState{rdma.EndpointConnected, rdma.EndpointConnected})
 			Same(t, "where the junk was aimed", y.Peek(EndMemory)[EndMemory-1024:], make([]byte, 1024))
 			_, _, x, y = b.connect(t, listener, b.B.IPv6)
 			Exercise(t, rdma.RC, x, y, []int{10_000})

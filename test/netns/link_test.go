@@ -7,16 +7,16 @@ import (
 	"time"
 
 	"github.com/xroce/xroce/datapath"
+	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/lab"
 	. "github.com/xroce/xroce/internal/rdmatest"
-	"github.com/xroce/xroce/wire"
 )
 
 func TestBareLink(t *testing.T) {
 	n := Network(t, lab.Shape{Queues: 2})
 	Run(t, n.B.Host, "ip link set eth0 address 02:00:00:00:00:0b")
 	a, b := datapath.NewLink(lab.Iface, 0x88b5), datapath.NewLink(lab.Iface, 0x88b5)
-	source, toB := wire.MAC{2, 0, 0, 0, 0, 0x0a}, []byte{2, 0, 0, 0, 0, 0x0b}
+	source, toB := ib.MAC{2, 0, 0, 0, 0, 0x0a}, []byte{2, 0, 0, 0, 0, 0x0b}
 	header, tagged := slices.Concat(toB, source[:], []byte{0x88, 0xb5}), slices.Concat(toB, source[:], []byte{0x81, 0, 0xa0, 100, 0x88, 0xb5})
 	next := func(l *datapath.Link) datapath.LinkCompletion {
 		var c [1]datapath.LinkCompletion
@@ -41,8 +41,8 @@ func TestBareLink(t *testing.T) {
 	Check(t, a.Send(0, append([]byte{4}, header[1:]...), []byte("for another MAC")))
 	time.AfterFunc(10*time.Millisecond, func() { _ = a.Send(0, tagged, payload[:7], nil, payload[7:]) })
 	c := next(b)
-	if c.ID != 2 || !c.Received || c.Source != source || c.VLAN != (wire.VLAN{ID: 100, Priority: 5}) {
-		t.Errorf("received %d from %v on %v", c.ID, c.Source, c.VLAN)
+	if c.ID != 2 || !c.Received || c.SrcMAC != source || c.VLAN != (ib.VLAN{ID: 100, Priority: 5}) {
+		t.Errorf("received %d from %v on %v", c.ID, c.SrcMAC, c.VLAN)
 	}
 	Same(t, "frame", c.Frame, append(header, payload...))
 	Mentions(t, Run(t, n.A.Host, "ping -c 1 -w 30 198.18.0.2"), " 0% packet loss")

@@ -11,8 +11,8 @@ import (
 
 	"github.com/xroce/xroce/internal/lab"
 	. "github.com/xroce/xroce/internal/rdmatest"
+	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/rdma"
-	"github.com/xroce/xroce/wire"
 )
 
 func gidIndex(n *Node, addr netip.Addr) int {
@@ -26,10 +26,10 @@ func gidIndex(n *Node, addr netip.Addr) int {
 
 func TestGIDTableFollowsTheInterface(t *testing.T) {
 	b := newBed(t, lab.Shape{}, rdma.Options{})
-	linkLocal, extra := b.a.Port().MAC.LinkLocal(), netip.MustParseAddr("198.18.0.7")
+	linkLocal, extra := wire.LinkLocal(b.a.Port().MAC), netip.MustParseAddr("198.18.0.7")
 	Equal(t, "table", fmt.Sprint(b.a.GIDs()), fmt.Sprintf("[{0 %v RoCE v2 0 eth0} {1 198.18.0.1 RoCE v2 0 eth0} {2 fd18::1 RoCE v2 0 eth0} "+
 		"{128 %[1]v RoCE v1 0 eth0} {129 198.18.0.1 RoCE v1 0 eth0} {130 fd18::1 RoCE v1 0 eth0}]", linkLocal))
-	Equal(t, "rate and MTU", fmt.Sprint(b.a.Port().RateMbit, b.a.Port().MTU), fmt.Sprint(10000, LargestMTU()))
+	Equal(t, "rate and MTU", fmt.Sprint(b.a.Port().SpeedMbit, b.a.Port().MTU), fmt.Sprint(10000, LargestMTU()))
 
 	x, y := b.pair(patient)
 	await, stop := keepBusy(t, x, y)
@@ -43,7 +43,7 @@ func TestGIDTableFollowsTheInterface(t *testing.T) {
 	stop()
 	Equal(t, "indexes", [3]int{gidIndex(b.a, b.A.IPv4), gidIndex(b.a, b.A.IPv6), gidIndex(b.a, extra)}, [3]int{1, 2, 3})
 
-	for _, addrs := range [][2]netip.Addr{{extra, b.B.IPv4}, {linkLocal.WithZone("eth0"), b.b.Port().MAC.LinkLocal()}} {
+	for _, addrs := range [][2]netip.Addr{{extra, b.B.IPv4}, {linkLocal.WithZone("eth0"), wire.LinkLocal(b.b.Port().MAC)}} {
 		x, y = Pair(rdma.RC, b.a, b.b, addrs[0], addrs[1])
 		Exercise(t, rdma.RC, x, y, []int{10_000})
 	}
@@ -64,7 +64,7 @@ func TestTransferSurvivesMACChangesAndLinkFlaps(t *testing.T) {
 				Run(t, end.host, fmt.Sprint("ip link set eth0 address ", mac))
 				end.node.AwaitEvent(rdma.EventGIDChange)
 				Eventually(t, "the new MAC", func() bool { return end.node.MACs()[0] == mac })
-				Equal(t, "the derived GID", gidIndex(end.node, mac.LinkLocal()), 0)
+				Equal(t, "the derived GID", gidIndex(end.node, wire.LinkLocal(mac)), 0)
 				await()
 
 				Run(t, end.host, "ip link set eth0 down")
@@ -250,7 +250,7 @@ func TestMulticast(t *testing.T) {
 func TestRoCEv1(t *testing.T) {
 	b := newBed(t, lab.Shape{}, rdma.Options{})
 	v1, sent := func(a *rdma.Attr) { a.Path.Type = rdma.RoCEv1 }, NewTap(t, b.A.Host, lab.Iface)
-	for _, addrs := range append(b.families(), [2]netip.Addr{b.a.Port().MAC.LinkLocal(), b.b.Port().MAC.LinkLocal()}) {
+	for _, addrs := range append(b.families(), [2]netip.Addr{wire.LinkLocal(b.a.Port().MAC), wire.LinkLocal(b.b.Port().MAC)}) {
 		x, y := Pair(rdma.RC, b.a, b.b, addrs[0], addrs[1], v1)
 		Exercise(t, rdma.RC, x, y, Sizes(4096, 100_000))
 
@@ -293,7 +293,7 @@ func TestRenameAndRaisedMTU(t *testing.T) {
 	for _, host := range []*lab.Host{b.A.Host, b.B.Host} {
 		Run(t, host, "ip link set eth0 mtu 4200")
 	}
-	x, y := Pair(rdma.RC, b.a, b.b, b.a.Port().MAC.LinkLocal().WithZone("eth0"), b.b.Port().MAC.LinkLocal(), PathMTU(LargestMTU()))
+	x, y := Pair(rdma.RC, b.a, b.b, wire.LinkLocal(b.a.Port().MAC).WithZone("eth0"), wire.LinkLocal(b.b.Port().MAC), PathMTU(LargestMTU()))
 	Run(t, b.A.Host, "ip link set eth0 name other")
 	Eventually(t, "the new name", func() bool { return b.a.Port().Interface == "other" })
 	Exercise(t, rdma.RC, x, y, []int{100_000})

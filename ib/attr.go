@@ -1,0 +1,89 @@
+package ib
+
+import (
+	"strings"
+	"time"
+)
+
+// QPType is a QP's transport service.
+type QPType uint8
+
+// The services.
+const (
+	RC QPType = iota // reliable connection
+	UC               // unreliable connection: SEND and WRITE
+	UD               // unreliable datagram: SEND, of one packet
+)
+
+func (t QPType) String() string { return name(t, "RC", "UC", "UD") }
+
+// State is a QP's state.
+type State uint8
+
+// The states, with the values that libibverbs gives them.
+const (
+	StateReset State = iota
+	StateInit        // receives may be posted
+	StateRTR         // ready to receive
+	StateRTS         // ready to send
+	StateSQD         // send queue drain: requests already begun finish, and no others start
+	StateSQE         // send queue error: a UC or UD QP that still receives
+	StateError
+)
+
+func (s State) String() string { return name(s, "RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERROR") }
+
+// Attr holds a QP's attributes.
+type Attr struct {
+	State  State
+	Access Access // what the peer may do
+	QKey   QKey
+
+	Path    Path
+	MTU     MTU
+	DestQP  QPN
+	RecvPSN PSN
+	SendPSN PSN
+
+	ReadsIn  int           // READs and atomics that the peer may have outstanding
+	ReadsOut int           // and that we may
+	RNRTimer RNRTimer      // how long the peer must wait when we have no receive
+	Timeout  time.Duration // to wait for an ACK; 0 is for ever
+	Retry    int           // retransmissions without progress, 0 to 7
+	RNRRetry int           // 0 to 6, or InfiniteRNRRetry
+}
+
+// InfiniteRNRRetry is the RNRRetry that never gives up.
+const InfiniteRNRRetry = 7
+
+// AttrMask names fields of [Attr].
+type AttrMask uint16
+
+// One for each field.
+const (
+	AttrState AttrMask = 1 << iota
+	AttrAccess
+	AttrQKey
+	AttrPath
+	AttrMTU
+	AttrDestQP
+	AttrRecvPSN
+	AttrSendPSN
+	AttrReadsIn
+	AttrReadsOut
+	AttrRNRTimer
+	AttrTimeout
+	AttrRetry
+	AttrRNRRetry
+)
+
+func (m AttrMask) String() string {
+	fields := strings.Fields("State Access QKey Path MTU DestQP RecvPSN SendPSN ReadsIn ReadsOut RNRTimer Timeout Retry RNRRetry")
+	var names []string
+	for bit := range uint8(16) {
+		if m&(1<<bit) != 0 {
+			names = append(names, name(bit, fields...))
+		}
+	}
+	return strings.Join(names, ", ")
+}

@@ -1,0 +1,39 @@
+package ib
+
+// QPInfo is a snapshot of a QP.
+type QPInfo struct {
+	Attr
+	Stall       Stall
+	SendQueued  int // requests not yet complete
+	RecvQueued  int
+	InFlight    int // packets not yet acknowledged
+	Retransmits uint64
+	Rate        uint64 // bits a second to which congestion holds it; 0 if it does not
+}
+
+// Stall says why a QP is not sending.
+type Stall uint8
+
+// The reasons.
+const (
+	StallNone      Stall = iota
+	StallIdle            // nothing is waiting to be sent
+	StallWindow          // too many packets await an ACK
+	StallRNR             // the peer had no receive, and its delay is running
+	StallReadDepth       // ReadsOut requests await their responses
+	StallFence           // a fenced request waits for earlier READs and atomics
+	StallDrain           // the QP is in SQD
+	StallFailing         // a request has failed, and waits for earlier ones to complete
+	StallRate            // congestion has lowered its rate, and its next packet is not due yet
+)
+
+func (s Stall) String() string {
+	return name(s, "sending", "idle", "window", "rnr", "read-depth", "fence", "drain", "failing", "rate")
+}
+
+// SRQInfo describes an SRQ.
+type SRQInfo struct {
+	Depth, MaxSGE int
+	Posted        int
+	Limit         int // 0 when disarmed
+}

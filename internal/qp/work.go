@@ -1,0 +1,14 @@
+package qp
+
+import (
+	"github.com/xroce/xroce/ib"
+)
+
+// isAnswered reports whether o needs a response of its own, for which no ACK stands in.
+func isAnswered(o ib.Op) bool { return o >= ib.Read && o <= ib.AtomicWrite }
+
+// isLocal reports whether o sends nothing.
+func isLocal(o ib.Op) bool { return o == ib.BindWindow || o == ib.LocalInvalidate }
+
+// isFetch reports whether o writes to its local list instead of reading it.
+func isFetch(o ib.Op) bool { return o >= ib.Read && o <= ib.CompareSwap }
