@@ -14,7 +14,7 @@ import (
 // floors is the table of docs/architecture.md. A package may import from the floors
 // below its own, and from its own floor only the helpers: on floor 0, only ib.
 var floors = [...]struct{ packages, helpers string }{
-	0: {"mad internal/wire internal/bpf", "ib internal/slots internal/timers internal/version internal/daemon/abi"},
+	0: {"mad internal/wire internal/bpf", "ib internal/linux internal/slots internal/timers internal/version internal/daemon/abi"},
 	1: {"datapath internal/qp internal/loader internal/lab internal/launch", "internal/xsk internal/dissect internal/trace"},
 	2: {"internal/gsi internal/sim internal/fault internal/capture", "internal/gsi/agents internal/gsi/cm"},
 	3: {"internal/engine", ""},

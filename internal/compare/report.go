@@ -9,9 +9,8 @@ import (
 	"strings"
 	"text/tabwriter"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/xroce/xroce/internal/bench"
+	"github.com/xroce/xroce/internal/linux"
 )
 
 // A metric is a figure of a run, by its name in the JSON of a result.
@@ -178,11 +177,7 @@ func machine() (processor, kernel string) {
 	if m := regexp.MustCompile(`model name\s*: (.*)`).FindSubmatch(info); m != nil {
 		processor = string(m[1])
 	}
-	var u unix.Utsname
-	if unix.Uname(&u) == nil {
-		kernel = regexp.MustCompile(`^[\d.]+`).FindString(unix.ByteSliceToString(u.Release[:]))
-	}
-	return processor, kernel
+	return processor, linux.Running().Number()
 }
 
 func (s Spread) cells() string {

@@ -13,11 +13,10 @@ import (
 	"net/netip"
 	"os"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/internal/fault"
+	"github.com/xroce/xroce/internal/linux"
 	"github.com/xroce/xroce/internal/trace"
 )
 
@@ -94,11 +93,8 @@ const (
 
 // namespace returns the prefix of the sockets of the calling thread's network namespace.
 func namespace() (string, error) {
-	var stat unix.Stat_t
-	if err := unix.Stat("/proc/thread-self/ns/net", &stat); err != nil {
-		return "", fmt.Errorf("identify the network namespace: %w", err)
-	}
-	return fmt.Sprintf("%d-", stat.Ino), nil
+	inode, err := linux.NetNamespace()
+	return fmt.Sprintf("%d-", inode), err
 }
 
 func userDir() string { return fmt.Sprint(userPrefix, os.Geteuid()) }

@@ -16,10 +16,9 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/internal/gsi"
+	"github.com/xroce/xroce/internal/linux"
 	"github.com/xroce/xroce/internal/qp"
 	"github.com/xroce/xroce/internal/slots"
 )
@@ -78,14 +77,7 @@ func privateDir(dir string) error {
 	if err := os.Mkdir(dir, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	var stat unix.Stat_t
-	if err := unix.Lstat(dir, &stat); err != nil {
-		return err
-	}
-	if stat.Mode&unix.S_IFMT != unix.S_IFDIR || int(stat.Uid) != os.Geteuid() || stat.Mode&0o077 != 0 {
-		return fmt.Errorf("%s is not a private directory of this user; remove it", dir)
-	}
-	return nil
+	return linux.CheckOwnDir(dir, 0o077)
 }
 
 func (s *Server) accept(ctx context.Context) {

@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/internal/linux"
 )
 
 // The daemons of a network namespace publish their devices in one directory,
@@ -48,24 +50,13 @@ func deviceName(number int) string { return fmt.Sprint("xroce", number) }
 func (h *home) name() string { return deviceName(h.number) }
 
 func namespaceDir(top string) (string, error) {
-	var stat unix.Stat_t
-	if err := unix.Stat("/proc/thread-self/ns/net", &stat); err != nil {
-		return "", fmt.Errorf("identify the network namespace: %w", err)
-	}
-	return filepath.Join(top, fmt.Sprint(stat.Ino)), nil
+	inode, err := linux.NetNamespace()
+	return filepath.Join(top, fmt.Sprint(inode)), err
 }
 
 // checkOwn refuses a directory in which somebody else could plant a socket,
-// since a client hands its memory to whoever listens there.
-func checkOwn(dir string) error {
-	var stat unix.Stat_t
-	if err := unix.Lstat(dir, &stat); err != nil {
-		return &fs.PathError{Op: "stat", Path: dir, Err: err}
-	} else if stat.Mode&unix.S_IFMT != unix.S_IFDIR || int(stat.Uid) != os.Geteuid() || stat.Mode&0o022 != 0 {
-		return fmt.Errorf("%s is not this user's own directory; remove it", dir)
-	}
-	return nil
-}
+// since a client hands its memory to whoever listens there. Others may look in.
+func checkOwn(dir string) error { return linux.CheckOwnDir(dir, 0o022) }
 
 // makeDir makes a directory that all may read, whatever the umask.
 func makeDir(dir string) error {

@@ -2,19 +2,19 @@ package doctor
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/internal/linux"
 	"github.com/xroce/xroce/internal/loader"
 )
 
 // host holds the facts that concern no one interface.
 type host struct {
-	release      string
+	release      linux.Release
 	capabilities uint64 // effective
 	memlock      uint64 // bytes
 
@@ -33,11 +33,7 @@ const (
 )
 
 func gatherHost() host {
-	h := host{sysctls: make(map[string]string)}
-	var name unix.Utsname
-	if unix.Uname(&name) == nil {
-		h.release = unix.ByteSliceToString(name.Release[:])
-	}
+	h := host{release: linux.Running(), sysctls: make(map[string]string)}
 	var sets [2]unix.CapUserData
 	if unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]) == nil {
 		h.capabilities = uint64(sets[1].Effective)<<32 | uint64(sets[0].Effective)
@@ -82,13 +78,6 @@ func tryMountNamespace(inUserNamespace bool) error {
 }
 
 func (h *host) has(capability int) bool { return h.capabilities>>capability&1 != 0 }
-
-// atLeast gives a release that it cannot read the benefit of the doubt.
-func (h *host) atLeast(major, minor int) bool {
-	var have [2]int
-	_, err := fmt.Sscanf(h.release, "%d.%d", &have[0], &have[1])
-	return err != nil || have[0] > major || have[0] == major && have[1] >= minor
-}
 
 // missing returns the capabilities that attaching needs and the process lacks.
 func (h *host) missing() (names []string) {

@@ -14,11 +14,11 @@ const retryAsRoot = "run 'xroce doctor' again with the privileges"
 
 func (h *host) kernel() Finding {
 	switch {
-	case !h.atLeast(5, 18):
+	case h.release.Before(5, 18):
 		return found(Failure, "Linux %s is too old to attach to an interface", h.release).remedy("use Linux 5.18 or later, or a loopback device")
-	case !h.atLeast(6, 2):
+	case h.release.Before(6, 2):
 		return found(Warning, "Linux %s has neither trains nor path MTU 4096", h.release).remedy("use Linux 6.6 or later for both")
-	case !h.atLeast(6, 6):
+	case h.release.Before(6, 6):
 		return found(Warning, "Linux %s has no multi-buffer AF_XDP, so path MTU 2048 at most", h.release).remedy("use Linux 6.6 or later")
 	}
 	return found(OK, "Linux %s, which has trains and multi-buffer AF_XDP", h.release)

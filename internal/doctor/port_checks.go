@@ -64,7 +64,7 @@ func (p *port) addresses() Finding {
 
 func (p *port) mtu(h *host) Finding {
 	fit, best := wire.FitMTU(p.MTU), ib.MTU4096
-	if !h.atLeast(6, 6) {
+	if h.release.Before(6, 6) {
 		fit, best = min(fit, ib.MTU2048), ib.MTU2048
 	}
 	raise := func(f Finding) Finding {

@@ -2,13 +2,11 @@ package rdmatest
 
 import (
 	"cmp"
-	"fmt"
 	"os"
 	"path/filepath"
 	"testing"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/xroce/xroce/internal/linux"
 	"github.com/xroce/xroce/rdma"
 )
 
@@ -31,14 +29,8 @@ var (
 	LiveRename  = Feature{"the renaming of an interface that is up", 6, 2}
 )
 
-// Present reports whether this kernel has f.
-func (f Feature) Present() bool {
-	var u unix.Utsname
-	var major, minor int
-	_ = unix.Uname(&u) // if it fails, so does the scan
-	Must(fmt.Sscanf(unix.ByteSliceToString(u.Release[:]), "%d.%d", &major, &minor))
-	return major > f.major || major == f.major && minor >= f.minor
-}
+// Present reports whether this kernel has f. An unreadable release skips nothing.
+func (f Feature) Present() bool { return !linux.Running().Before(f.major, f.minor) }
 
 // LargestMTU returns the path MTU of a port whose link would carry any.
 func LargestMTU() rdma.MTU {

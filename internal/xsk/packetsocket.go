@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/internal/linux"
 	"github.com/xroce/xroce/internal/wire"
 )
 
@@ -32,15 +33,7 @@ type PacketSocket struct {
 
 // KernelTakesTrains reports whether a packet socket accepts UDP segmentation,
 // which came in Linux 6.2. No probe could ask without sending something.
-func KernelTakesTrains() bool {
-	var u unix.Utsname
-	var major, minor int
-	if unix.Uname(&u) != nil {
-		return false
-	}
-	_, err := fmt.Sscanf(unix.ByteSliceToString(u.Release[:]), "%d.%d", &major, &minor)
-	return err == nil && (major > 6 || major == 6 && minor >= 2)
-}
+func KernelTakesTrains() bool { return linux.Running().AtLeast(6, 2) }
 
 // OpenPacketSocket opens a socket that sends on an interface and receives nothing.
 func OpenPacketSocket(ifindex int) (*PacketSocket, error) {
