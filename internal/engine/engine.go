@@ -99,6 +99,9 @@ func OpenLoopback(c Config) (*Engine, error) {
 	return openLoopback(c, func() (loader.Interface, error) { return loopbackInterface, nil })
 }
 
+// OpenHost makes a loopback device that has every address of the host.
+func OpenHost(c Config) (*Engine, error) { return openLoopback(c, hostInterface) }
+
 func openLoopback(c Config, describe func() (loader.Interface, error)) (*Engine, error) {
 	e, err := newEngine(&c)
 	if err != nil {

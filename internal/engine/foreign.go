@@ -1,15 +1,11 @@
 package engine
 
 import (
-	"fmt"
-	"net"
-	"net/netip"
 	"runtime"
 	"slices"
 	"time"
 
 	"github.com/xroce/xroce/ib"
-	"github.com/xroce/xroce/internal/loader"
 	"github.com/xroce/xroce/internal/qp"
 )
 
@@ -118,32 +114,4 @@ func (q *QP) PostFailed(id uint64, status ib.Status) error {
 	q.mu.Lock()
 	defer q.ring()
 	return q.core.PostFailed(id, status)
-}
-
-// OpenHost makes a loopback device that has every address of the host.
-func OpenHost(c Config) (*Engine, error) { return openLoopback(c, hostInterface) }
-
-func hostInterface() (loader.Interface, error) {
-	iface := loopbackInterface
-	iface.Name, iface.Addrs = "lo", slices.Clone(iface.Addrs)
-	addrs, err := net.InterfaceAddrs()
-	if err != nil {
-		return iface, fmt.Errorf("list the host's addresses: %w", err)
-	}
-	for _, a := range addrs {
-		if prefix, err := netip.ParsePrefix(a.String()); err == nil && !slices.Contains(iface.Addrs, prefix.Addr()) {
-			iface.Addrs = append(iface.Addrs, prefix.Addr())
-		}
-	}
-	return iface, nil
-}
-
-// InterfaceIndex returns the index of an interface that the GID table names, or 0.
-func (e *Engine) InterfaceIndex(name string) int {
-	for _, iface := range e.port.state.Load().interfaces {
-		if iface.Name == name {
-			return iface.Index
-		}
-	}
-	return 0
 }

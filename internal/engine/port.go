@@ -3,6 +3,7 @@ package engine
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
 	"sync"
@@ -80,6 +81,21 @@ type port struct {
 var loopbackInterface = loader.Interface{
 	Name: "loopback", Index: 1, MTU: wire.LinkMTU(ib.MTU4096), Up: true, Running: true,
 	Addrs: []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()},
+}
+
+func hostInterface() (loader.Interface, error) {
+	iface := loopbackInterface
+	iface.Name, iface.Addrs = "lo", slices.Clone(iface.Addrs)
+	addrs, err := net.InterfaceAddrs()
+	if err != nil {
+		return iface, fmt.Errorf("list the host's addresses: %w", err)
+	}
+	for _, a := range addrs {
+		if prefix, err := netip.ParsePrefix(a.String()); err == nil && !slices.Contains(iface.Addrs, prefix.Addr()) {
+			iface.Addrs = append(iface.Addrs, prefix.Addr())
+		}
+	}
+	return iface, nil
 }
 
 // refreshPort reads the interface again, and acts on what has changed.
@@ -285,4 +301,14 @@ func (e *Engine) Ifindex() int {
 		return 0
 	}
 	return e.nic.link.Index
+}
+
+// InterfaceIndex returns the index of an interface that the GID table names, or 0.
+func (e *Engine) InterfaceIndex(name string) int {
+	for _, iface := range e.port.state.Load().interfaces {
+		if iface.Name == name {
+			return iface.Index
+		}
+	}
+	return 0
 }
