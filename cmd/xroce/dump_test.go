@@ -187,6 +187,19 @@ func TestDumpPrintsWhatIsWholeOfACutFile(t *testing.T) {
 	}
 }
 
+func TestDumpReadsWhatGzipDoes(t *testing.T) {
+	file := plainPcap.file(framesOf("cm_rej.pcap")...)
+	for _, zipped := range [][]byte{gzipped(file), slices.Concat(gzipped(file[:50]), gzipped(nil), gzipped(file[50:]))} {
+		for _, zeros := range []int{0, 1, 9, 10, 3 << 20} {
+			padded := slices.Concat(zipped, make([]byte, zeros))
+			out, _ := dumpOf(t, padded, "-q", 0)
+			Mentions(t, out, "RoCE packets: 2")
+			out, complaint := dumpOf(t, append(padded, "this is no gzip"...), "-q", 1)
+			Mentions(t, out+complaint, "RoCE packets: 2", "invalid header")
+		}
+	}
+}
+
 func TestDumpRefusesWhatItCannotBelieve(t *testing.T) {
 	ng := savedAs{order: le, ng: true, link: 1}
 	for want, file := range map[string][]byte{

@@ -8,7 +8,6 @@ package capture
 import (
 	"bufio"
 	"bytes"
-	"compress/gzip"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -48,11 +47,7 @@ func NewReader(from io.Reader) (*Reader, error) {
 	r := &Reader{in: bufio.NewReaderSize(from, bufferSize)}
 	magic, err := r.in.Peek(4)
 	if bytes.HasPrefix(magic, []byte{0x1f, 0x8b}) {
-		unzipped, failed := gzip.NewReader(r.in)
-		if failed != nil {
-			return nil, r.explain(failed)
-		}
-		r.in = bufio.NewReaderSize(unzipped, bufferSize)
+		r.in = bufio.NewReaderSize(unzip(r.in), bufferSize)
 		magic, err = r.in.Peek(4)
 	}
 	switch {
