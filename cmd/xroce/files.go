@@ -13,13 +13,20 @@ import (
 // standardStream is the file name for standard input or output.
 const standardStream = "-"
 
-// openInput opens a file, or takes standard input.
+// openInput opens a file, or takes standard input. It fails for one that cannot be read.
 func openInput(cmd *cobra.Command, path string) (in io.Reader, done func(), err error) {
 	if path == standardStream {
-		return cmd.InOrStdin(), func() {}, nil
+		return cmd.InOrStdin(), func() {}, stream.CheckReadable(cmd.InOrStdin())
 	}
 	file, err := stream.Open(cmd.Context(), path, os.O_RDONLY)
-	return file, func() { file.Close() }, err
+	if err != nil {
+		return nil, nil, err
+	}
+	if err := stream.CheckReadable(file); err != nil {
+		file.Close()
+		return nil, nil, err
+	}
+	return file, func() { file.Close() }, nil
 }
 
 // fileName is a flag for a path. An empty one, as from a variable that is not

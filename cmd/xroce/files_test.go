@@ -17,8 +17,15 @@ import (
 // complaintOf runs a command line, and checks its exit status.
 func complaintOf(t *testing.T, stdout io.Writer, status int, line string) string {
 	t.Helper()
+	return complaintWith(t, nil, stdout, status, line)
+}
+
+func complaintWith(t *testing.T, stdin io.Reader, stdout io.Writer, status int, line string) string {
+	t.Helper()
 	var complaint strings.Builder
-	Equal(t, line, cli.Execute(t.Context(), newRoot(), strings.Fields(line), stdout, &complaint), status)
+	root := newRoot()
+	root.SetIn(stdin)
+	Equal(t, line, cli.Execute(t.Context(), root, strings.Fields(line), stdout, &complaint), status)
 	return complaint.String()
 }
 
@@ -68,4 +75,36 @@ func TestDumpOfPartOfAFileFails(t *testing.T) {
 	var complaint strings.Builder
 	Equal(t, "status", cli.Execute(ctx, newRoot(), []string{"dump", "-r", path}, interrupter(cancel), &complaint), 1)
 	Mentions(t, complaint.String(), "interrupted before its end")
+}
+
+func TestUnreadableInputFailsAtOnce(t *testing.T) {
+	dir := t.TempDir()
+	opened, writeOnly := Must(os.Open(dir)), Must(os.OpenFile(os.DevNull, os.O_WRONLY, 0))
+	defer opened.Close()
+	defer writeOnly.Close()
+	for _, c := range []struct {
+		path  string
+		stdin *os.File
+		want  string
+	}{
+		{dir, nil, "is a directory"},
+		{"/proc/self/mem", nil, "input/output error"}, // it opens, but nothing is at address 0
+		{"-", opened, "is a directory"},
+		{"-", writeOnly, "bad file descriptor"},
+	} {
+		// There is no such interface, so the complaint shows which was tried first.
+		Mentions(t, complaintWith(t, c.stdin, io.Discard, 1, "initiator missing0 --peer 192.0.2.1 --file "+c.path), c.want)
+	}
+}
+
+func TestDumpKeepsTheFileOnStandardInput(t *testing.T) {
+	path, capture := filepath.Join(t.TempDir(), "in"), plainPcap.file(framesOf("cm_rej.pcap")...)
+	Check(t, os.WriteFile(path, capture, 0o600))
+	Check(t, os.Link(path, path+".link"))
+	in := Must(os.Open(path))
+	defer in.Close()
+	for _, name := range []string{path, path + ".link"} {
+		Mentions(t, complaintWith(t, in, io.Discard, 2, "dump -r - -w "+name), "being read")
+		Same(t, "the file", Must(os.ReadFile(path)), capture)
+	}
 }

@@ -8,6 +8,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"errors"
 
 	"golang.org/x/sys/unix"
 )
@@ -43,6 +44,28 @@ func Open(ctx context.Context, path string, flags int) (*os.File, error) {
 		err = fmt.Errorf("wait for a %s of %q: %w", other, path, err)
 	}
 	return file, err
+}
+
+// CheckReadable reports the error that a first read is bound to meet. It takes
+// nothing from the stream, and does not wait for a pipe.
+func CheckReadable(from io.Reader) error {
+	file, ok := from.(*os.File)
+	if !ok {
+		return nil
+	}
+	info, err := file.Stat()
+	if err != nil {
+		return err
+	}
+	if flags, err := unix.FcntlInt(file.Fd(), unix.F_GETFL, 0); err == nil && flags&unix.O_ACCMODE == os.O_WRONLY {
+		return &fs.PathError{Op: "read", Path: file.Name(), Err: unix.EBADF}
+	}
+	if info.IsDir() || info.Mode().IsRegular() {
+		if _, err := file.ReadAt(make([]byte, 1), 0); !errors.Is(err, io.EOF) && !errors.Is(err, unix.ESPIPE) {
+			return err
+		}
+	}
+	return nil
 }
 
 // Reader returns a reader that stops waiting when ctx ends. The buffer of the
