@@ -108,3 +108,13 @@ func TestDumpKeepsTheFileOnStandardInput(t *testing.T) {
 		Same(t, "the file", Must(os.ReadFile(path)), capture)
 	}
 }
+
+func TestLostOutputFails(t *testing.T) {
+	full := Must(os.OpenFile("/dev/full", os.O_WRONLY, 0))
+	defer full.Close()
+	for _, line := range []string{
+		"doctor lo", "doctor lo --json", "version", "--help", "help dump", "completion bash", "dump -r " + samples + "cm_rej.pcap",
+	} {
+		Equal(t, line+": complaints", strings.Count(complaintOf(t, full, 1, line), "no space left"), 1)
+	}
+}

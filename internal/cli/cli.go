@@ -3,6 +3,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -17,6 +18,8 @@ import (
 	"unicode/utf16"
 
 	"github.com/spf13/cobra"
+
+	"github.com/xroce/xroce/internal/stream"
 )
 
 // The exit statuses.
@@ -28,6 +31,8 @@ const (
 
 // failure marks an error from a command's work, as against its arguments.
 type failure struct{ error }
+
+func (f failure) Unwrap() error { return f.error }
 
 // usage marks an error in arguments that only the command could find.
 type usage struct{ error }
@@ -58,13 +63,22 @@ func Group(cmd *cobra.Command, subcommands ...*cobra.Command) *cobra.Command {
 }
 
 // Execute runs a command line, prints its error on one line, and returns the exit status.
+// A command whose output could not be written has failed, whatever it returns.
 func Execute(ctx context.Context, root *cobra.Command, args []string, stdout, stderr io.Writer) int {
 	root.SilenceErrors, root.SilenceUsage, root.DisableSuggestions = true, true, true
 	addCompletions(root)
 	root.SetArgs(append([]string{}, args...))
-	root.SetOut(stdout)
+	out := &stream.Output{To: stdout}
+	root.SetOut(out)
 	root.SetErr(stderr)
 	cmd, err := root.ExecuteContextC(ctx)
+	switch lost := out.Err(); {
+	case lost == nil:
+	case err == nil, errors.Is(err, lost):
+		err = failure{cmp.Or(err, lost)}
+	default:
+		err = failure{fmt.Errorf("%w; besides, %w", lost, err)}
+	}
 	switch {
 	case err == nil:
 		return exitOK

@@ -4,11 +4,11 @@ package stream
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
-	"errors"
 
 	"golang.org/x/sys/unix"
 )
@@ -88,7 +88,7 @@ func (r reader) Read(b []byte) (int, error) {
 
 // stat describes a path or an open file. For anything else it returns nil.
 func stat(file any) (info fs.FileInfo) {
-	switch file := file.(type) {
+	switch file := unwrap(file).(type) {
 	case string:
 		info, _ = os.Stat(file)
 	case *os.File:
@@ -114,7 +114,7 @@ func Same(a, b any) bool {
 
 // IsTerminal reports whether w is one.
 func IsTerminal(w io.Writer) bool {
-	file, ok := w.(*os.File)
+	file, ok := unwrap(w).(*os.File)
 	if !ok {
 		return false
 	}
