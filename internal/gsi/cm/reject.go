@@ -1,8 +1,6 @@
 package cm
 
-import (
-	"github.com/xroce/xroce/ib"
-)
+import "github.com/xroce/xroce/ib"
 
 // sidrReasons gives the reason that each status of a SIDR_REP stands for.
 var sidrReasons = [...]ib.Reason{1: ib.ReasonNoListener, 2: ib.ReasonConsumer, 3: ib.ReasonNoResources, 4: ib.ReasonUnsupported, 5: ib.ReasonUnsupported}
