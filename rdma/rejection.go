@@ -1,8 +1,6 @@
 package rdma
 
-import (
-	"github.com/xroce/xroce/ib"
-)
+import "github.com/xroce/xroce/ib"
 
 // Rejection is the error for a connection that the peer refused. It has a [Reason]
 // and the peer's private data. See [ib.Rejection].

@@ -125,6 +125,14 @@ func compareCommand() *cobra.Command {
 		if plan.Sweep = only == "" || svg != ""; plan.Check() != nil {
 			return cli.Usage(plan.Check())
 		}
+		if svg != "" {
+			// Ten minutes from now is late to learn that it cannot be written.
+			file, err := os.OpenFile(svg, os.O_WRONLY|os.O_CREATE, 0o644)
+			if err != nil {
+				return err
+			}
+			defer file.Close()
+		}
 		report, err := compare.Run(cmd.Context(), plan, cmd.ErrOrStderr())
 		if err != nil {
 			return err

@@ -1,8 +1,6 @@
 package qp
 
-import (
-	"github.com/xroce/xroce/ib"
-)
+import "github.com/xroce/xroce/ib"
 
 // An Event is something that no work request's completion reports.
 type Event struct {

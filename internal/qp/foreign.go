@@ -1,8 +1,6 @@
 package qp
 
-import (
-	"github.com/xroce/xroce/ib"
-)
+import "github.com/xroce/xroce/ib"
 
 // The seams for queues that another process shares. Like [Memory], they are
 // called with locks held, and must neither block nor call back.

@@ -1,8 +1,6 @@
 package qp
 
-import (
-	"github.com/xroce/xroce/ib"
-)
+import "github.com/xroce/xroce/ib"
 
 // sgl is the local side of a message.
 type sgl []ib.SGE

@@ -1,8 +1,6 @@
 package qp
 
-import (
-	"github.com/xroce/xroce/ib"
-)
+import "github.com/xroce/xroce/ib"
 
 // isAnswered reports whether o needs a response of its own, for which no ACK stands in.
 func isAnswered(o ib.Op) bool { return o >= ib.Read && o <= ib.AtomicWrite }

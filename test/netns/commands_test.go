@@ -140,6 +140,7 @@ func TestFailuresNameCauseAndRemedy(t *testing.T) {
 	start(t, a, "/usr/bin/prlimit --memlock=65536 setpriv --bounding-set -ipc_lock "+xroce+" attach eth0").complains(1, "locked memory", "ulimit -l")
 	start(t, a, "xroce attach eth\x1b[2J").complains(1, `eth\x1b[2J`, "no such interface", "ip link")
 	start(t, a, "xroce attach lo").complains(1, "not an Ethernet", "loopback device")
+	start(t, a, "xroce-bench compare --svg /nonexistent/sweep.svg").complains(1, "no such file")
 	Run(t, a, "ip link add down0 type veth peer down1")
 	start(t, a, "xroce attach down0").complains(1, "is down", "ip link set")
 	Equal(t, "left attached", attached(t, a), false)
