@@ -213,3 +213,21 @@ func TestDatagramQPRefusesCNPs(t *testing.T) {
 	equal(t, "wrong_service", r.a.count(WrongService), 1)
 	equal(t, "rate", r.a.Info().Rate, 0)
 }
+
+func TestRoCEv1HasNoCNPs(t *testing.T) {
+	r := newRig(t, setup{ipv6: true, tune: func(a *ib.Attr) { a.Path.Type = ib.RoCEv1 }})
+	r.a.end.Envelope.V1 = true
+	r.a.injectMarked(wire.Packet{Opcode: wire.WriteOnly})
+	equal(t, "CNPs sent", r.a.cnpsSent(), 0)
+	r.a.inject(cnp)
+	equal(t, "wrong_service", r.a.count(WrongService), 1)
+	equal(t, "rate", r.a.Info().Rate, 0)
+}
+
+func TestStrangersCNPIsDropped(t *testing.T) {
+	r := newRig(t, setup{})
+	r.a.end.Envelope.Dst = r.a.end.Envelope.Dst.Next()
+	r.a.inject(cnp)
+	equal(t, "wrong_peer", r.a.count(WrongPeer), 1)
+	equal(t, "rate", r.a.Info().Rate, 0)
+}

@@ -145,7 +145,7 @@ func (q *QP) Receive(now Time, env *wire.Envelope, run []wire.Packet) {
 		case !wire.InDefaultPartition(p.PKey):
 			q.count(BadPKey, 1)
 			explain(q, "P_Key", hex(wire.DefaultPKey), hex(p.PKey))
-		case p.Opcode == wire.CNP && q.config.Type != ib.UD:
+		case p.Opcode == wire.CNP && q.config.Type != ib.UD && !env.V1:
 			q.receiveCNP(now)
 		case p.Opcode.Service() != serviceOf(q.config.Type):
 			q.count(WrongService, 1)
