@@ -231,3 +231,18 @@ func TestStrangersCNPIsDropped(t *testing.T) {
 	equal(t, "wrong_peer", r.a.count(WrongPeer), 1)
 	equal(t, "rate", r.a.Info().Rate, 0)
 }
+
+func TestACKsDoNotChangeTheFirstCut(t *testing.T) {
+	firstCut := func(acks int) uint64 {
+		r := newRig(t, setup{})
+		r.a.post(slices.Repeat([]ib.SendWR{r.wr(ib.Write, 256<<10)}, 16)...)
+		r.runFor(4100 * time.Microsecond)
+		for i := range acks {
+			r.a.inject(wire.Packet{Opcode: wire.WriteOnly, PSN: ib.PSN(i), AckReq: true})
+			r.a.expectAck(wire.AckNoCredit, ib.PSN(i))
+		}
+		r.a.inject(cnp)
+		return r.a.Info().Rate
+	}
+	equal(t, "the rate", firstCut(2), firstCut(0))
+}

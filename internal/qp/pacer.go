@@ -62,7 +62,10 @@ func (p *pacer) budget(now Time) int {
 // spend pays for a turn. No pause is so long that it could use up an ACK
 // timeout: ours, or the peer's if that is like ours.
 func (p *pacer) spend(now Time, bytes int, timeout time.Duration) {
-	if p.meter.add(now, bytes); !p.limited() || bytes == 0 {
+	if bytes == 0 { // the meter would take a turn of ACKs for idleness
+		return
+	}
+	if p.meter.add(now, bytes); !p.limited() {
 		return
 	}
 	if p.paidUntil = p.paidUntil.Add(p.current.timeFor(bytes)); p.paidUntil < now {
