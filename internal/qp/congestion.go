@@ -1,6 +1,7 @@
 package qp
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/xroce/xroce/ib"
@@ -52,18 +53,38 @@ func (q *QP) sendCNP(out *Batch) {
 	out.Sink.Put(p, false)
 }
 
-// receiveCNP takes one that closely follows a duplicate READ as news of loss.
-func (q *QP) receiveCNP(now Time) {
-	q.count(ReceivedCNP, 1)
-	why := marked
-	if now < q.resp.replayingUntil {
-		why = lost
-	}
-	q.slowDown(now, why)
+// repeats is what a responder learns from duplicate READs.
+type repeats struct {
+	// Until then, a CNP is about the responses that the peer has asked for again.
+	lostUntil Time
+	from      seq  // the first of those
+	cutTo     rate // by its loss; 0 if that has cut nothing yet
 }
 
-func (q *QP) slowDown(now Time, why signal) {
-	if q.review(now); q.pacer.slowDown(now, why, q.attr.MTU) {
+// replaying is told that the responses from s on are to be sent again.
+func (r *repeats) replaying(now Time, s seq) {
+	if s < r.from || s > r.from && now >= r.lostUntil {
+		r.from, r.cutTo = s, 0
+	}
+	r.lostUntil = now.Add(leastPeriod)
+}
+
+// receiveCNP takes one that closely follows a duplicate READ as news of loss.
+// A responder cannot tell that its packets go unanswered, so its rate rises
+// while the peer waits. If the same response is lost again, that is taken back.
+func (q *QP) receiveCNP(now Time) {
+	q.count(ReceivedCNP, 1)
+	r := &q.resp.repeats
+	if now >= r.lostUntil {
+		q.slowDown(now, marked, fullRate)
+		return
+	}
+	q.slowDown(now, lost, cmp.Or(r.cutTo, fullRate))
+	r.cutTo = q.pacer.current
+}
+
+func (q *QP) slowDown(now Time, why signal, most rate) {
+	if q.review(now); q.pacer.slowDown(now, why, most, q.attr.MTU) {
 		q.count(RateCuts, 1)
 	}
 }
@@ -128,6 +149,6 @@ func (q *QP) overflowed(now Time, response bool) {
 	if response {
 		q.notify(now)
 	} else {
-		q.slowDown(now, lost)
+		q.slowDown(now, lost, fullRate)
 	}
 }

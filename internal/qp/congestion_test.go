@@ -246,3 +246,18 @@ func TestACKsDoNotChangeTheFirstCut(t *testing.T) {
 	}
 	equal(t, "the rate", firstCut(2), firstCut(0))
 }
+
+// A responder's rate must not climb back while the requester waits for its timeout.
+func TestEachTimeoutSlowsTheSenderFurther(t *testing.T) {
+	for _, op := range []ib.Op{ib.Write, ib.Read} {
+		r := newRig(t, setup{})
+		r.Drop = func(from *sim.End, _ []wire.Packet) bool { return from == r.a.end }
+		s := newStream(r, op, slices.Repeat(r.a.original, 2))
+		for s.requester.count(Timeouts) < 6 && r.Step(Never) {
+		}
+		r.runFor(time.Millisecond)
+		if rate := r.a.Info().Rate; rate == 0 || rate > 20e6 {
+			t.Errorf("%v: the rate after six timeouts is %d", op, rate)
+		}
+	}
+}

@@ -33,10 +33,10 @@ const (
 	unlimited     = math.MaxInt32
 )
 
-// slowDown reports whether it cut the rate. With no line rate to start from, it
-// starts from what the QP has been sending; but one that has had little to say
-// is not held to that.
-func (p *pacer) slowDown(now Time, why signal, mtu ib.MTU) bool {
+// slowDown reports whether it cut the rate, to below most. With no line rate to
+// start from, it starts from what the QP has been sending; but one that has had
+// little to say is not held to that.
+func (p *pacer) slowDown(now Time, why signal, most rate, mtu ib.MTU) bool {
 	const leastGuess = 100 * megabit
 	sending := p.meter.rate(now)
 	if p.limited() {
@@ -44,7 +44,7 @@ func (p *pacer) slowDown(now Time, why signal, mtu ib.MTU) bool {
 	} else {
 		p.paidUntil = now
 	}
-	return p.cut(now, why, min(max(sending, leastGuess), fullRate), mtu)
+	return p.cut(now, why, min(max(sending, leastGuess), most), mtu)
 }
 
 // budget returns how many bytes may leave now. The last packet may overdraw it.

@@ -53,7 +53,7 @@ func (q *QP) replay(now Time, s seq, p *wire.Packet) {
 	}
 	q.responseLost(now, s)
 	a.restart(s, p)
-	r.replayingUntil = now.Add(leastPeriod)
+	r.repeats.replaying(now, s)
 	r.nextReply = min(r.nextReply, at)
 }
 

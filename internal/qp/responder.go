@@ -23,8 +23,7 @@ type responder struct {
 	nextReply int
 	ackDue    bool
 	syndrome  wire.Syndrome
-	// Until then, a CNP is about the responses that the peer has asked for again.
-	replayingUntil Time
+	repeats   repeats
 
 	naked     bool // the packet at expected has been asked for
 	lastStray seq  // the latest packet that came too early
