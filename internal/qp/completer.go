@@ -16,6 +16,9 @@ func (q *QP) receiveResponse(now Time, run []wire.Packet) int {
 	case s < r.una || s >= r.high:
 		q.count(StaleResponse, 1)
 		explain(q, "PSN", inFlight{r.una, r.high}, hex24(p.PSN))
+		if s < r.una && p.Opcode != wire.Ack {
+			q.answeredTwice(now)
+		}
 	case p.Opcode == wire.Ack && p.Syndrome.IsAck():
 		if !q.acknowledge(now, s+1) {
 			q.responseMissing(now, s)

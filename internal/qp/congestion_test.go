@@ -261,3 +261,35 @@ func TestEachTimeoutSlowsTheSenderFurther(t *testing.T) {
 		}
 	}
 }
+
+// The latency draws probes, whose answers are still being sent when the next request comes.
+func TestSlowReplaySpendsNoRetry(t *testing.T) {
+	for _, op := range []ib.Op{ib.Read, ib.Write} {
+		r := newRig(t, setup{tune: func(a *ib.Attr) { a.Timeout = 67 * time.Millisecond }})
+		r.Latency = 20 * time.Millisecond
+		r.a.post(r.wr(ib.Read, 256<<10))
+		r.runFor(r.Latency)
+		for ms := range 3000 {
+			if ms == 40 {
+				r.a.expect(ib.Success)
+				r.a.post(r.wr(op, 8))
+			}
+			r.runFor(time.Millisecond)
+			r.b.inject(cnp)
+		}
+		equal(t, "responses came twice", r.a.count(StaleResponse) > 256, true)
+		equal(t, "timeouts", r.a.count(Timeouts), 0)
+		r.a.expect(ib.Success)
+	}
+}
+
+func TestUnaskedResponsesDelayNoTimeout(t *testing.T) {
+	r := newRig(t, setup{})
+	r.Faults.Loss = 1
+	r.a.post(r.wr(ib.Read, 8))
+	for range 200 {
+		r.a.inject(wire.Packet{Opcode: wire.ReadResponseOnly, PSN: wire.Mask24})
+		r.runFor(10 * time.Millisecond)
+	}
+	r.a.expect(ib.RetryExceeded)
+}

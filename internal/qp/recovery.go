@@ -26,6 +26,7 @@ type recovery struct {
 	asked               seq  // the last packet that asked for an ACK
 	unasked             int  // messages since then
 	retransmits         uint64
+	askedAgain          seq // responses, any of which may come twice
 
 	// Each probe may draw an RNR NAK of its own. Those of the probes that came
 	// before the NAK that we heeded are only its echoes.
@@ -114,6 +115,9 @@ func (q *QP) sent(now Time, w *sendWQE, from seq, asked bool) {
 	if again > 0 {
 		r.retransmits += uint64(again)
 		q.count(Retransmits, int(again))
+		if isAnswered(w.op) {
+			r.askedAgain += r.next - from
+		}
 		if j := &r.judge; r.recovering && j.resentAt == Never {
 			j.resentAt, j.response = now, isAnswered(w.op)
 		}
@@ -206,6 +210,16 @@ func (q *QP) responseMissing(now Time, s seq) {
 	r.lastGap = s
 }
 
+// answeredTwice is told of a response that we already have. If we asked again
+// in vain, what we wait for is in line behind it, and a paced peer may take
+// many timeouts to get there.
+func (q *QP) answeredTwice(now Time) {
+	if r := &q.req; r.askedAgain > 0 && r.ackBy != Never {
+		r.askedAgain--
+		r.ackBy = now.Add(q.attr.Timeout)
+	}
+}
+
 // awaitReceiver answers an RNR NAK. The ACK timer stops, since the delay may
 // well be the longer of the two.
 func (q *QP) awaitReceiver(now Time, delay time.Duration) {
@@ -263,7 +277,9 @@ func (q *QP) probe(now Time, out *Batch) {
 
 func (q *QP) resend(w *sendWQE, s seq, out *Batch) seq {
 	if isAnswered(w.op) {
-		return q.sendAnswered(w, s, out)
+		end := q.sendAnswered(w, s, out)
+		q.req.askedAgain += end - s
+		return end
 	}
 	return q.sendData(w, s, 1, true, out)
 }
