@@ -59,6 +59,8 @@ type repeats struct {
 	lostUntil Time
 	from      seq  // the first of those
 	cutTo     rate // by its loss; 0 if that has cut nothing yet
+	// Otherwise, until then, it is about one that our own pause held up.
+	lateUntil Time
 }
 
 // replaying is told that the responses from s on are to be sent again.
@@ -69,18 +71,28 @@ func (r *repeats) replaying(now Time, s seq) {
 	r.lostUntil = now.Add(leastPeriod)
 }
 
-// receiveCNP takes one that closely follows a duplicate READ as news of loss.
+// hurry is told that the peer asks again for the very response that is next to
+// leave. That need not wait for a pause to end, which the peer would take for a
+// full queue, or for loss.
+func (q *QP) hurry(now Time) {
+	if p := &q.pacer; p.paused {
+		p.paused, p.paidUntil = false, min(p.paidUntil, now)
+		q.resp.repeats.lateUntil = now.Add(leastPeriod)
+	}
+}
+
+// receiveCNP takes one that closely follows a replay's request as news of loss.
 // A responder cannot tell that its packets go unanswered, so its rate rises
 // while the peer waits. If the same response is lost again, that is taken back.
 func (q *QP) receiveCNP(now Time) {
 	q.count(ReceivedCNP, 1)
-	r := &q.resp.repeats
-	if now >= r.lostUntil {
+	switch r := &q.resp.repeats; {
+	case now < r.lostUntil:
+		q.slowDown(now, lost, cmp.Or(r.cutTo, fullRate))
+		r.cutTo = q.pacer.current
+	case now >= r.lateUntil:
 		q.slowDown(now, marked, fullRate)
-		return
 	}
-	q.slowDown(now, lost, cmp.Or(r.cutTo, fullRate))
-	r.cutTo = q.pacer.current
 }
 
 func (q *QP) slowDown(now Time, why signal, most rate) {

@@ -293,3 +293,55 @@ func TestUnaskedResponsesDelayNoTimeout(t *testing.T) {
 	}
 	r.a.expect(ib.RetryExceeded)
 }
+
+// A replacement that waited for the pacer would seem to have come through a full queue.
+func TestRandomLossKeepsNobodySlow(t *testing.T) {
+	for _, op := range []ib.Op{ib.Write, ib.Read} {
+		r := newRig(t, setup{seed: 1, tune: func(a *ib.Attr) { a.MTU = 4096 }})
+		r.a.throttle(1e6)
+		r.Faults.Loss = 0.03
+		s := newStream(r, op, slices.Repeat(r.a.original, 2))
+		for r.a.Info().Rate < 500e6 && r.Step(Time(time.Second)) {
+			s.refill()
+		}
+		equal(t, "packets were lost", r.Tally.Lost > 10, true)
+		equal(t, op.String()+" has recovered", r.a.Info().Rate >= 500e6, true)
+	}
+}
+
+// A responder in RTR has no timeout of its own to keep its pauses short.
+func TestPausedResponderOutlastsNoRequester(t *testing.T) {
+	r := newRig(t, setup{stayRTR: true, tune: func(a *ib.Attr) { a.MTU = 4096 }})
+	rts := ib.Attr{State: ib.StateRTS, SendPSN: firstPSN, ReadsOut: 4, Timeout: 4 * time.Millisecond, Retry: 7}
+	check(r.a.Modify(&rts, ib.AttrState|Required(ib.RC, ib.StateRTR, ib.StateRTS)))
+	r.b.throttle(1e6)
+	cuts := r.b.count(RateCuts)
+	r.a.post(r.wr(ib.Read, 256<<10))
+	r.settle()
+	r.a.expect(ib.Success)
+	equal(t, "further cuts", r.b.count(RateCuts), cuts)
+}
+
+func TestProbesHardlyHurryAResponder(t *testing.T) {
+	for _, size := range []int{1024, 256 << 10} {
+		r := newRig(t, setup{})
+		r.b.throttle(1e6)
+		sent := 0
+		r.Drop = func(from *sim.End, packets []wire.Packet) bool {
+			if from == r.b.end {
+				sent += 8 * (58 + len(packets[0].Payload))
+			}
+			return false
+		}
+		for range 2000 {
+			if r.a.poll(); r.a.Info().SendQueued == 0 {
+				r.a.post(r.wr(ib.Read, size))
+			}
+			r.b.inject(cnp)
+			r.runFor(time.Millisecond)
+		}
+		if sent < 1.8e6 || sent > 2.2e6 {
+			t.Errorf("READs of %d bytes drew %d bits in 2 s at 1 Mbit/s", size, sent)
+		}
+	}
+}

@@ -47,14 +47,19 @@ func (q *QP) replay(now Time, s seq, p *wire.Packet) {
 		return
 	}
 	a := r.replies.at(at)
-	if s < a.first || p.Opcode != a.opcode || a.pending && a.next <= s ||
+	if s < a.first || p.Opcode != a.opcode ||
 		p.Opcode == wire.ReadRequest && s+packetsIn(int(p.Length), q.attr.MTU) > a.end {
 		return
 	}
-	q.responseLost(now, s)
-	a.restart(s, p)
-	r.repeats.replaying(now, s)
-	r.nextReply = min(r.nextReply, at)
+	if !a.pending || a.next > s {
+		q.responseLost(now, s)
+		a.restart(s, p)
+		r.repeats.replaying(now, s)
+		r.nextReply = min(r.nextReply, at)
+	}
+	if at == r.nextReply && s == a.next {
+		q.hurry(now)
+	}
 }
 
 // reply sends the pending responses, oldest first, and then the ACK or NAK.
