@@ -58,6 +58,7 @@ type repeats struct {
 	// Until then, a CNP is about the responses that the peer has asked for again.
 	lostUntil Time
 	from      seq  // the first of those
+	since     Time // when it was first asked for again
 	cutTo     rate // by its loss; 0 if that has cut nothing yet
 	// Otherwise, until then, it is about one that our own pause held up.
 	lateUntil Time
@@ -66,7 +67,7 @@ type repeats struct {
 // replaying is told that the responses from s on are to be sent again.
 func (r *repeats) replaying(now Time, s seq) {
 	if s < r.from || s > r.from && now >= r.lostUntil {
-		r.from, r.cutTo = s, 0
+		r.from, r.since, r.cutTo = s, now, 0
 	}
 	r.lostUntil = now.Add(leastPeriod)
 }
@@ -84,11 +85,17 @@ func (q *QP) hurry(now Time) {
 // receiveCNP takes one that closely follows a replay's request as news of loss.
 // A responder cannot tell that its packets go unanswered, so its rate rises
 // while the peer waits. If the same response is lost again, that is taken back.
+// If that goes on, the cuts get deeper, as the peer will soon be out of retries.
 func (q *QP) receiveCNP(now Time) {
+	const longLoss = 150 * time.Millisecond // two of perftest's ACK timeouts
 	q.count(ReceivedCNP, 1)
 	switch r := &q.resp.repeats; {
 	case now < r.lostUntil:
-		q.slowDown(now, lost, cmp.Or(r.cutTo, fullRate))
+		most := cmp.Or(r.cutTo, fullRate)
+		if now > r.since.Add(longLoss) {
+			most /= 8
+		}
+		q.slowDown(now, lost, most)
 		r.cutTo = q.pacer.current
 	case now >= r.lateUntil:
 		q.slowDown(now, marked, fullRate)

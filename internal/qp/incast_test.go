@@ -124,3 +124,21 @@ func (c incast) check(t *testing.T, marks bool) {
 		equal(t, "it was slowed", s.a.count(RateCuts) > 0, true)
 	}
 }
+
+// Each sender starts at 100 Mbit/s or more, and must find its 3 or 6 within seven retries.
+func TestReadsSurviveASlowHop(t *testing.T) {
+	for _, c := range []incast{
+		{senders: 32, hop: sim.Hop{Rate: 100e6, Buffer: 64 << 10}},
+		{senders: 16, hop: sim.Hop{Rate: 100e6, Buffer: 512 << 10}},
+		{senders: 32, hop: sim.Hop{Rate: 100e6, Buffer: 512 << 10, MarkFrom: 32 << 10, MarkAll: 256 << 10}},
+	} {
+		c.op, c.mtu, c.length = ib.Read, 4096, 4*time.Second
+		streams, _, _ := c.run(t, *incastSeed)
+		timeouts := 0
+		for _, s := range streams {
+			timeouts += s.requester.count(Timeouts)
+			equal(t, "the requester is alive, and has read", s.requester.Info().State == ib.StateRTS && s.done > 0, true)
+		}
+		equal(t, "there were timeouts", timeouts > 0, true)
+	}
+}

@@ -215,8 +215,9 @@ func (q *QP) Transmit(now Time, out *Batch) {
 	}
 	// Both roles get a share, so that neither starves the other. The ACK goes
 	// last: a peer that waits for our message should not wait behind it.
+	budget := out.budget
 	if q.resp.replying() {
-		kept, share := out.Room/2, (out.budget+1)/2
+		kept, share := out.Room/2, (budget+1)/2
 		out.Room, out.budget = out.Room-kept, share
 		q.reply(out)
 		out.Room, out.budget = out.Room+kept, out.spent+share
@@ -227,7 +228,7 @@ func (q *QP) Transmit(now Time, out *Batch) {
 	}
 	out.Room -= kept
 	q.request(now, out)
-	out.Room += kept
+	out.Room, out.budget = out.Room+kept, budget
 	q.reply(out)
 	if notify {
 		q.sendCNP(out)
