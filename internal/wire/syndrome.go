@@ -29,7 +29,7 @@ func (s Syndrome) RNR() (ib.RNRTimer, bool) { return ib.RNRTimer(s & 0x1f), s&0x
 
 func (s Syndrome) String() string {
 	if t, ok := s.RNR(); ok {
-		return fmt.Sprintf("RNR NAK (%v)", t.Duration())
+		return fmt.Sprintf("RNR NAK (%.2f ms)", t.Duration().Seconds()*1e3) // a Duration would print µ
 	}
 	switch {
 	case s.IsAck():

@@ -276,3 +276,11 @@ func BenchmarkCRC(b *testing.B) {
 		}
 	}
 }
+
+func TestRNRNakTellsItsDelay(t *testing.T) {
+	for timer, want := range map[ib.RNRTimer]string{0: "RNR NAK (655.36 ms)", 1: "RNR NAK (0.01 ms)", 9: "RNR NAK (0.24 ms)"} {
+		if got := RNRNak(timer).String(); got != want {
+			t.Errorf("timer %d reads %q, want %q", timer, got, want)
+		}
+	}
+}
