@@ -90,11 +90,27 @@ func (q *QP) unlock() *lane {
 // ring ends a call that may have given q something to send, and sends it. In a
 // long line that would only send for others, while their ACKs piled up unread.
 func (q *QP) ring() {
-	home := q.unlock()
-	if !home.schedule.crowded.Load() {
+	home := q.home
+	if home.schedule.due.Load() != 0 && q.core != nil && !q.queued && q.ready() && home.tx.TryLock() {
+		q.jumpIn(home)
+	} else if q.unlock(); !home.schedule.crowded.Load() {
 		home.transmit(q.e.now())
 	}
 	home.nudge()
+}
+
+// jumpIn spares q the line, which is empty. It releases l.tx and q.mu.
+func (q *QP) jumpIn(l *lane) {
+	defer l.tx.Unlock()
+	if l.closed {
+		q.unlock()
+		return
+	}
+	if room := min(burst, l.sender.out.Room()); room >= 2 {
+		q.send(q.e.now(), l, room)
+	}
+	q.unlock()
+	l.flush()
 }
 
 func (q *QP) receive(now qp.Time, env *wire.Envelope, run []wire.Packet, x *inspector) (home *lane) {

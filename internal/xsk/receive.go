@@ -23,6 +23,7 @@ type receiver struct {
 	taken    []uint64        // the buffers of the batch
 	returned [rxBuffers]bool // and waiting for their turn in the fill ring
 	joined   []byte          // the batch's frames that did need a copy
+	touched  byte            // keeps warm's loads from being compiled away
 }
 
 func (q *Queue) startReceiver() {
@@ -47,12 +48,22 @@ func (q *Queue) Receive(frames [][]byte) [][]byte {
 	}
 	// Counting the GSI frames first and taking them last keeps a disconnection
 	// behind the data that was sent before it, short of a backlog.
-	gsi := q.gsiRing.available()
-	frames = q.drain(&q.gsiRing, gsi, q.drain(&q.dataRing, q.dataRing.available(), frames))
+	if gsi, data := q.gsiRing.available(), q.dataRing.available(); gsi+data > 0 {
+		q.warm()
+		frames = q.drain(&q.gsiRing, gsi, q.drain(&q.dataRing, data, frames))
+	}
 	if q.ZeroCopy && q.fill.flags.Load()&unix.XDP_RING_NEED_WAKEUP != 0 {
 		_ = kick(unix.SYS_RECVFROM, q.data) // the next batch tries again
 	}
 	return frames
+}
+
+// warm touches the buffer that is next in turn, where the first frame most likely
+// is. Its cache misses then overlap the descriptor's, and do not follow it.
+func (q *Queue) warm() {
+	const line = 64
+	frame := q.umem[uint64(q.fill.next%rxBuffers)*q.stride+headroom:]
+	q.touched = frame[0] ^ frame[line]
 }
 
 func (q *Queue) drain(r *ring[unix.XDPDesc], available int, frames [][]byte) [][]byte {
