@@ -15,9 +15,13 @@ import (
 // daemon one more time. A caller that polls the engine gets this order by itself.
 type ackDelay struct {
 	askedAt qp.Time // by a message that has had no reply yet, or 0
-	until   qp.Time // 0 unless an ACK is waiting
+	last    ib.PSN  // of that message
+	held    bool    // its ACK was made to wait
+	until   qp.Time // 0 unless it still waits
 	streak  uint16  // prompt replies in a row
-	misses  uint8   // each doubles the streak that is needed
+	// A miss is a wait that may have held up the peer's next message. Each doubles
+	// the streak that is needed. A reply that is merely late is none.
+	misses uint8
 }
 
 const (
@@ -29,17 +33,21 @@ const (
 )
 
 func (d *ackDelay) received(now qp.Time, run []wire.Packet) {
-	asks := false
+	last := d.last
 	for i := range run {
-		asks = asks || !run[i].Opcode.Is(wire.IsResponse) && run[i].Opcode != wire.CNP
+		if p := &run[i]; !p.Opcode.Is(wire.IsResponse) && p.Opcode != wire.CNP {
+			d.last, d.until = p.PSN, 0 // a peer that probes has waited enough
+		}
 	}
-	if !asks {
+	if d.last == last {
 		return
 	}
 	if d.askedAt != 0 { // the peer did not wait for a reply
-		d.streak = 0
+		if d.streak = 0; d.held {
+			d.misses = min(d.misses+1, mostMisses)
+		}
 	}
-	if d.askedAt, d.until = now, 0; d.streak >= leastStreak<<d.misses {
+	if d.askedAt, d.held = now, d.streak >= leastStreak<<d.misses; d.held {
 		d.until = now.Add(longestWait)
 	}
 }
@@ -56,8 +64,8 @@ func (d *ackDelay) replied(now qp.Time) {
 }
 
 func (d *ackDelay) expire(now qp.Time) {
-	if d.until != 0 && now >= d.until {
-		d.until, d.streak, d.misses = 0, 0, min(d.misses+1, mostMisses)
+	if now >= d.until {
+		d.until = 0
 	}
 }
 
