@@ -28,6 +28,7 @@ type Batch struct {
 	budget, spent int
 
 	join    bool
+	carrier bool // an ACK may join the last packet: a request, whose loss the QP would notice
 	service wire.Opcode
 	packet  wire.Packet
 	scratch [maxRun]byte
@@ -35,7 +36,7 @@ type Batch struct {
 
 func (b *Batch) begin(q *QP, now Time) {
 	b.join, b.service = q.trains.allowed(now), serviceOf(q.config.Type)
-	b.budget, b.spent = q.pacer.budget(now), 0
+	b.budget, b.spent, b.carrier = q.pacer.budget(now), 0, false
 	b.packet.PKey, b.packet.DestQP = wire.DefaultPKey, q.attr.DestQP
 	b.packet.MigReq = true // "migrated", the state of a QP with no alternate path
 }
@@ -56,8 +57,8 @@ func (b *Batch) put(op wire.Opcode, s seq, payload []byte) (joined bool) {
 	if b.Room--; op != wire.Ack {
 		b.spent += frameOverhead + len(payload)
 	}
-	joined = b.Sink.Put(p, b.join && op != wire.Ack)
-	p.AckReq, p.Solicited = false, false
+	joined = b.Sink.Put(p, b.join && (op != wire.Ack || b.carrier))
+	p.AckReq, p.Solicited, b.carrier = false, false, !op.Is(wire.IsResponse)
 	return joined
 }
 

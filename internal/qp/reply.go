@@ -141,5 +141,8 @@ func (q *QP) sendAck(out *Batch) {
 		q.count(SentErrorNak, 1)
 	}
 	r.ackDue, out.packet.Syndrome = false, r.syndrome
-	out.put(wire.Ack, s, nil)
+	// While we probe, the path may be one that loses trains, and ACKs must get through.
+	if out.carrier = out.carrier && q.req.backoff == 0; out.put(wire.Ack, s, nil) {
+		q.trains.sentInTrain(q.req.lastRequest, q.req.lastRequest)
+	}
 }

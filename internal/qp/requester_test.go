@@ -326,6 +326,35 @@ func TestPathThatLosesTrains(t *testing.T) {
 	}
 }
 
+// exchange has each side answer the other's WRITE in the turn that acknowledges it.
+func (r *rig) exchange(rounds int) {
+	asker, answerer := r.a, r.b
+	for range 2 * rounds {
+		want := asker.Info().SendPSN + 1
+		asker.post(ib.SendWR{Op: ib.Write, Local: asker.span(0, 64), Remote: answerer.at(64)})
+		for answerer.Info().RecvPSN != want&wire.Mask24 && r.Step(Never) {
+		}
+		asker, answerer = answerer, asker
+	}
+	r.settle()
+	r.a.expect(make([]ib.Status, rounds)...)
+	r.b.expect(make([]ib.Status, rounds)...)
+}
+
+func TestAckRidesInTheReplysTrain(t *testing.T) {
+	const rounds = 20
+	r := newRig(t, setup{})
+	r.Trains = true
+	r.exchange(rounds)
+	equal(t, "frames", r.Tally.Frames, 2*rounds+1)
+
+	// Such trains are enough to show a path that loses them.
+	r.Drop = func(_ *sim.End, packets []wire.Packet) bool { return len(packets) > 1 }
+	r.exchange(rounds)
+	equal(t, "fallbacks", [2]int{r.a.count(TrainFallbacks), r.b.count(TrainFallbacks)}, [2]int{1, 1})
+	equal(t, "timeouts", r.a.count(Timeouts)+r.b.count(Timeouts), 0)
+}
+
 func TestRandomLossKeepsTrains(t *testing.T) {
 	r := newRig(t, setup{})
 	r.Trains, r.Cut, r.Faults.Loss = true, 1, 0.01
