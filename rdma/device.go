@@ -17,7 +17,7 @@ type Mode = engine.Mode
 
 // The choices of Mode.
 const (
-	ModeAuto    = engine.ModeAuto    // generic on veth, where it is faster; elsewhere native if the driver has it
+	ModeAuto    = engine.ModeAuto    // native if the driver has it, but generic on veth, and on virtio-net with jumbo frames
 	ModeNative  = engine.ModeNative  // in the driver
 	ModeGeneric = engine.ModeGeneric // in the kernel's receive path
 )

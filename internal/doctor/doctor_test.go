@@ -41,6 +41,7 @@ func TestFindings(t *testing.T) {
 	// Each case names its findings that are not OK, and then words of their remedies.
 	for want, spoil := range map[string]func(*machine){
 		"|":                               func(*machine) {},
+		"xdp_owner warning|":              func(m *machine) { m.driver, m.owner = "virtio_net", &engine.Status{Mode: "generic"} },
 		"kernel failure|5.18":             func(m *machine) { m.release = "5.15.0" },
 		"kernel warning|for both":         func(m *machine) { m.release = "6.1.0-40" },
 		"kernel warning|6.6":              func(m *machine) { m.release = "6.5" },

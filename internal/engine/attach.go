@@ -91,7 +91,7 @@ func (e *Engine) attach(name string, c *Config) error {
 	if n.program, err = loader.Load(2*(MaxMACs+maxAddresses)+groups, 2*maxAddresses+groups); err != nil {
 		return err
 	}
-	if n.mode, err = n.program.Attach(link.Index, modes(c.Mode, iface.Kind)...); err != nil {
+	if n.mode, err = n.program.Attach(link.Index, modes(c.Mode, iface, link.Driver(iface.Name))...); err != nil {
 		if c.Mode == ModeNative && !errors.Is(err, loader.ErrTaken) {
 			err = fmt.Errorf("%w; the driver may lack native XDP, so try mode auto", err)
 		}
@@ -104,16 +104,23 @@ func (e *Engine) attach(name string, c *Config) error {
 }
 
 // modes returns the XDP modes to try, best first.
-func modes(choice Mode, kind string) []loader.Mode {
+func modes(choice Mode, iface *loader.Interface, driver string) []loader.Mode {
 	switch {
 	case choice == ModeNative:
 		return []loader.Mode{loader.Native}
 	// On veth, trains arrive uncut only in generic mode, and for single packets
 	// the two modes measure alike.
-	case choice == ModeGeneric, kind == "veth":
+	case choice == ModeGeneric, iface.Kind == "veth", LosesFirstFrames(driver, iface.MTU):
 		return []loader.Mode{loader.Generic}
 	}
 	return []loader.Mode{loader.Native, loader.Generic}
+}
+
+// LosesFirstFrames reports whether native mode is unsafe for a driver and link MTU.
+// virtio_net keeps the receive buffers that it posted before the program came, and
+// drops a frame that fills a page-sized one. A ring of those outlasts a QP's retries.
+func LosesFirstFrames(driver string, mtu int) bool {
+	return driver == "virtio_net" && wire.FitMTU(mtu) == ib.MTU4096
 }
 
 // choices returns the features to ask of a queue, best first. Zero-copy without

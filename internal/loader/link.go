@@ -191,6 +191,12 @@ func (l *Link) Speed(name string) int {
 	return int(speed)
 }
 
+// Driver returns the name of the interface's driver, if it gives one.
+func (l *Link) Driver(name string) string {
+	driver, _ := l.ethtool.DriverName(name)
+	return driver
+}
+
 // StripsTags reports whether the NIC takes VLAN tags out of the frames that it
 // receives, where an XDP program cannot see them.
 func (l *Link) StripsTags(name string) bool {

@@ -11,6 +11,8 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/xroce/xroce/internal/bench"
@@ -274,13 +276,34 @@ func TestLinux61(t *testing.T) {
 	Mentions(t, g.run("uname -r"), "6.1.")
 	Mentions(t, g.run(program("xroce")+" attach eth0 --trains on 2>&1 || true"), "Linux 6.2")
 	for _, test := range []string{"write-bw", "read-bw", "send-bw"} {
-		served := g.spawn(t, program("xroce-bench")+" "+test+" --dev eth0 --mode generic")
-		Eventually(t, "the server", func() bool { return g.command("exec", program("xroce"), "status").Run() == nil })
-		var r bench.Result
-		Check(t, json.Unmarshal([]byte(Run(t, g.A.Host, program("xroce-bench")+" "+test+" --dev eth0 --verify --duration 1s --json 198.18.2.2")), &r))
-		served()
-		if r.Messages == 0 || !r.Verified || r.MTU != 2048 || r.ServerCounters["tx_trains"] != 0 || r.Counters["tx_trains"] == 0 {
+		if r := g.bench(test, "--mode generic"); r.MTU != 2048 || r.ServerCounters["tx_trains"] != 0 || r.Counters["tx_trains"] == 0 {
 			t.Errorf("%s: %+v", test, r)
 		}
 	}
+}
+
+// After jumbo frames, virtio-net's ring is full of buffers that native XDP cannot use.
+func TestVirtioAfterJumboFrames(t *testing.T) {
+	g := boot(t, "")
+	g.run("rdma link delete rxe0")
+	Run(t, g.Router, "ping -q -f -w 60 -c 1500 -s 4100 198.18.2.2")
+	size := Must(strconv.Atoi(strings.TrimSpace(g.run("cat /sys/class/net/eth0/queues/rx-0/virtio_net/mergeable_rx_buffer_size"))))
+	Equal(t, "the buffers leave XDP no room in a page", size > 3520, true)
+
+	r := g.bench("write-bw", "")
+	Equal(t, "path MTU", r.MTU, 4096)
+	Mentions(t, g.run("ethtool -S eth0"), " rx_xdp_drops: 0\n")
+}
+
+// bench runs a verified test against a server in the guest, which gets these flags.
+func (g *guest) bench(test, flags string) (r bench.Result) {
+	t := g.t
+	served := g.spawn(t, program("xroce-bench")+" "+test+" --dev eth0 "+flags)
+	Eventually(t, "the server", func() bool { return g.command("exec", program("xroce"), "status").Run() == nil })
+	Check(t, json.Unmarshal([]byte(Run(t, g.A.Host, program("xroce-bench")+" "+test+" --dev eth0 --verify --duration 1s --json 198.18.2.2")), &r))
+	served()
+	if r.Messages == 0 || !r.Verified {
+		t.Errorf("%s: %+v", test, r)
+	}
+	return r
 }
