@@ -27,9 +27,9 @@ func (d *side) cnpsSent() int {
 	return len(slices.DeleteFunc(d.output(), func(p wire.Packet) bool { return p.Opcode != wire.CNP }))
 }
 
-// throttle sends d a CNP every millisecond until its rate is at most so many bits a second.
-func (d *side) throttle(rate uint64) {
-	for d.inject(cnp); d.Info().Rate > rate; d.inject(cnp) {
+// throttle sends d a CNP every millisecond until its rate is the least.
+func (d *side) throttle() {
+	for d.inject(cnp); d.Info().Rate > 1e6; d.inject(cnp) {
 		d.rig.runFor(time.Millisecond)
 	}
 }
@@ -106,7 +106,7 @@ func TestRateFallsAndRecovers(t *testing.T) {
 	equal(t, "the rate after a later one", r.a.Info().Rate, first/2)
 	equal(t, "CNPs and cuts", [2]int{r.a.count(ReceivedCNP), r.a.count(RateCuts)}, [2]int{4, 2})
 
-	r.a.throttle(1e6)
+	r.a.throttle()
 	r.runFor(3 * time.Second)
 	equal(t, "the rate after a quiet spell", r.a.Info().Rate, 0)
 	equal(t, "the next timer", r.a.Deadline(), Never)
@@ -179,7 +179,7 @@ func TestPausedQPStillAnswers(t *testing.T) {
 // Even the least rate spends no retry, and starves neither of a QP's roles.
 func TestEndlessCNPsFailNothing(t *testing.T) {
 	r := newRig(t, setup{tune: func(a *ib.Attr) { a.MTU, a.Timeout, a.Retry = 4096, 4*time.Millisecond, 0 }})
-	r.a.throttle(1e6)
+	r.a.throttle()
 	r.a.post(r.wr(ib.Write, 64<<10))
 	r.b.post(ib.SendWR{Op: ib.Read, Local: r.b.span(128<<10, 64<<10), Remote: r.a.at(0)})
 	for range 100 {
@@ -298,7 +298,7 @@ func TestUnaskedResponsesDelayNoTimeout(t *testing.T) {
 func TestRandomLossKeepsNobodySlow(t *testing.T) {
 	for _, op := range []ib.Op{ib.Write, ib.Read} {
 		r := newRig(t, setup{seed: 1, tune: func(a *ib.Attr) { a.MTU = 4096 }})
-		r.a.throttle(1e6)
+		r.a.throttle()
 		r.Faults.Loss = 0.03
 		s := newStream(r, op, slices.Repeat(r.a.original, 2))
 		for r.a.Info().Rate < 500e6 && r.Step(Time(time.Second)) {
@@ -314,7 +314,7 @@ func TestPausedResponderOutlastsNoRequester(t *testing.T) {
 	r := newRig(t, setup{stayRTR: true, tune: func(a *ib.Attr) { a.MTU = 4096 }})
 	rts := ib.Attr{State: ib.StateRTS, SendPSN: firstPSN, ReadsOut: 4, Timeout: 4 * time.Millisecond, Retry: 7}
 	check(r.a.Modify(&rts, ib.AttrState|Required(ib.RC, ib.StateRTR, ib.StateRTS)))
-	r.b.throttle(1e6)
+	r.b.throttle()
 	cuts := r.b.count(RateCuts)
 	r.a.post(r.wr(ib.Read, 256<<10))
 	r.settle()
@@ -325,7 +325,7 @@ func TestPausedResponderOutlastsNoRequester(t *testing.T) {
 func TestProbesHardlyHurryAResponder(t *testing.T) {
 	for _, size := range []int{1024, 256 << 10} {
 		r := newRig(t, setup{})
-		r.b.throttle(1e6)
+		r.b.throttle()
 		sent := 0
 		r.Drop = func(from *sim.End, packets []wire.Packet) bool {
 			if from == r.b.end {
