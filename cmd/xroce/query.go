@@ -122,7 +122,7 @@ func statusCommand() *cobra.Command {
 }
 
 func qpCommand() *cobra.Command {
-	const example = `  sudo xroce qp    # ACTIVITY says why a QP is stalled: window, rate, rnr, read-depth, fence, drain
+	const example = `  sudo xroce qp    # ACTIVITY says why a QP is stalled: window, rate, rnr, read-depth, fence, drain, failing
   sudo xroce qp eth0 --json`
 	return query("qp", "Show the devices' queue pairs and connections", example, control.CmdQPs, func(w io.Writer, r *control.Response) {
 		fmt.Fprintln(w, "  QPN\tTYPE\tSTATE\tPEER\tMTU\tSEND-PSN\tRECV-PSN\tSENDS\tRECVS\tIN-FLIGHT\tRETRANSMITS\tMBIT/S\tACTIVITY")

@@ -27,7 +27,7 @@ type runFlags struct {
 func runCommand() *cobra.Command {
 	var f runFlags
 	cmd := &cobra.Command{
-		Use:   "run [--dev IFACE | --loopback] -- PROGRAM [ARG...]",
+		Use:   "run [--dev IFACE | --loopback] [flags] -- PROGRAM [ARG...]",
 		Short: "Run an unmodified libibverbs or librdmacm program",
 		Example: `  xroce run --loopback -- make check        # a private adapter; needs no root
   sudo xroce run --dev eth0 -- ib_write_bw  # attached while it runs
@@ -50,7 +50,7 @@ func runCommand() *cobra.Command {
 	flags.StringVar(&f.iface, "dev", "", "attach to this `interface` for the duration")
 	flags.BoolVar(&f.loopback, "loopback", false, "serve the host's own addresses, with no interface and no privilege")
 	flags.BoolVar(&f.preload, "preload", false, preloadUsage)
-	flags.BoolVar(&f.noSysfs, "no-sysfs", false, "do not show the device in /sys and /dev, which for an ordinary user disables sudo")
+	flags.BoolVar(&f.noSysfs, "no-sysfs", false, "do not show the device in /sys and /dev, so that an ordinary user's program can use sudo")
 	cmd.MarkFlagsMutuallyExclusive("dev", "loopback")
 	return cmd
 }
