@@ -13,6 +13,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -49,6 +50,7 @@ func Serve(e *engine.Engine) (*Server, error) {
 	name := fmt.Sprint(e.Ifindex())
 	if e.Ifindex() == 0 {
 		name = fmt.Sprintf("loopback-%08x", slots.Random())
+		sweepOnce.Do(func() { sweep(dir) })
 	}
 	// The interface is ours, so a socket of this name has outlived its owner.
 	path := filepath.Join(dir, prefix+name+".sock")
@@ -63,6 +65,26 @@ func Serve(e *engine.Engine) (*Server, error) {
 	s := &Server{engine: e, listener: listener, stop: stop}
 	s.running.Go(func() { s.accept(ctx) })
 	return s, nil
+}
+
+var sweepOnce sync.Once
+
+// sweep removes the sockets of loopback devices that were never closed. No later
+// device takes their names. A young one may be about to listen.
+func sweep(dir string) {
+	entries, _ := os.ReadDir(dir) // what is missed now can go another time
+	for _, entry := range entries {
+		info, err := entry.Info()
+		if err != nil || info.Mode().Type() != fs.ModeSocket || !strings.Contains(info.Name(), "-loopback-") || time.Since(info.ModTime()) < time.Minute {
+			continue
+		}
+		path := filepath.Join(dir, info.Name())
+		if conn, err := dial(path); err == nil {
+			conn.Close()
+		} else if errors.Is(err, ErrGone) {
+			_ = os.Remove(path)
+		}
+	}
 }
 
 // ownDir returns a directory that nobody else can enter.
