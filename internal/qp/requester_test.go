@@ -355,6 +355,19 @@ func TestAckRidesInTheReplysTrain(t *testing.T) {
 	equal(t, "timeouts", r.a.count(Timeouts)+r.b.count(Timeouts), 0)
 }
 
+// A path that drops frames longer than its MTU still carries a short reply with its ACK.
+func TestShortRepliesDoNotHideLostTrains(t *testing.T) {
+	r := newRig(t, setup{})
+	r.Trains, r.Drop = true, func(_ *sim.End, packets []wire.Packet) bool { return len(packets) > 1 && len(packets[0].Payload) > 64 }
+	for range 20 {
+		r.exchange(2)
+		r.a.post(r.wr(ib.Write, 4<<10))
+		r.settle()
+		r.a.expect(ib.Success)
+	}
+	equal(t, "fallbacks", r.a.count(TrainFallbacks), 1)
+}
+
 func TestRandomLossKeepsTrains(t *testing.T) {
 	r := newRig(t, setup{})
 	r.Trains, r.Cut, r.Faults.Loss = true, 1, 0.01

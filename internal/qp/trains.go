@@ -7,10 +7,14 @@ import "time"
 // it crawls, with every train lost from its very first packet.
 type trainWatch struct {
 	// One train at a time is watched: its first packet, and its second.
+	// For a request with only an ACK behind it, both are that request.
 	witnessing    bool
 	head, witness seq
 
 	strikes int // trains lost in a row
+	// Of those, the ones of several requests. A request and an ACK may be short
+	// enough to pass where they cannot, so its arrival does not make up for them.
+	longStrikes int
 
 	// Responses are not acknowledged. Their loss shows as rounds of duplicate
 	// requests that all start at the same place.
@@ -43,7 +47,10 @@ func (t *trainWatch) sentInTrain(s, head seq) {
 
 func (t *trainWatch) acknowledged(una seq) {
 	if t.witnessing && una > t.witness {
-		t.witnessing, t.strikes = false, 0
+		if t.witness != t.head {
+			t.longStrikes = 0
+		}
+		t.witnessing, t.strikes = false, t.longStrikes
 	}
 }
 
@@ -52,6 +59,9 @@ func (t *trainWatch) acknowledged(una seq) {
 func (q *QP) trainLost(now Time) {
 	t := &q.trains
 	if t.witnessing && q.req.una >= t.head {
+		if t.witness != t.head {
+			t.longStrikes++
+		}
 		if t.strikes++; t.strikes >= maxStrikes {
 			q.suspendTrains(now)
 		}
@@ -88,5 +98,5 @@ func (q *QP) suspendTrains(now Time) {
 	q.count(TrainFallbacks, 1)
 	t.suspension = min(max(firstSuspension, 2*t.suspension), lastSuspension)
 	t.suspendedUntil = now.Add(t.suspension)
-	t.witnessing, t.strikes, t.rounds = false, 0, 0
+	t.witnessing, t.strikes, t.longStrikes, t.rounds = false, 0, 0, 0
 }
