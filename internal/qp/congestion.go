@@ -66,7 +66,7 @@ type repeats struct {
 
 // replaying is told that the responses from s on are to be sent again.
 func (r *repeats) replaying(now Time, s seq) {
-	if s < r.from || s > r.from && now >= r.lostUntil {
+	if r.lostUntil == 0 || s < r.from || s > r.from && now >= r.lostUntil {
 		r.from, r.since, r.cutTo = s, now, 0
 	}
 	r.lostUntil = now.Add(leastPeriod)

@@ -345,3 +345,17 @@ func TestProbesHardlyHurryAResponder(t *testing.T) {
 		}
 	}
 }
+
+func TestFirstLossCutsAlikeAtAnyPSN(t *testing.T) {
+	rateAfterLoss := func(psn ib.PSN) uint64 {
+		r := newRig(t, setup{tune: func(a *ib.Attr) { a.SendPSN, a.RecvPSN, a.Timeout = psn, psn, 20*time.Millisecond }})
+		r.runFor(time.Second)
+		r.Drop = func(from *sim.End, _ []wire.Packet) bool { return from == r.a.end }
+		s := newStream(r, ib.Read, r.a.original)
+		for s.requester.count(Timeouts) < 2 && r.Step(Never) {
+		}
+		r.runFor(time.Millisecond)
+		return r.a.Info().Rate
+	}
+	equal(t, "the rate", rateAfterLoss(0), rateAfterLoss(1))
+}
