@@ -12,10 +12,13 @@ const (
 )
 
 func (s PortSpace) String() string {
-	if s == PortSpaceUDP {
+	switch s {
+	case PortSpaceTCP:
+		return "tcp"
+	case PortSpaceUDP:
 		return "udp"
 	}
-	return "tcp"
+	return fmt.Sprintf("%#04x", uint16(s))
 }
 
 // A Rejection is the error for a connection that the peer refused.

@@ -91,6 +91,9 @@ func (a *Agent) Send(ctx context.Context, to Path, m mad.Message, retry mad.Retr
 // Reply is Send, back the way that a message came. For a request's response,
 // m's header is request.Response(status).
 func (a *Agent) Reply(ctx context.Context, request *mad.Message, m mad.Message, retry mad.Retry) error {
+	if request == nil {
+		return errMissing("request")
+	}
 	_, err := a.transact(ctx, agents.Way{Address: request.From}, m, false, retry)
 	return err
 }
@@ -108,6 +111,9 @@ func (a *Agent) transactWith(ctx context.Context, to Path, m mad.Message, wantsR
 }
 
 func (a *Agent) transact(ctx context.Context, to agents.Way, m mad.Message, wantsResponse bool, retry mad.Retry) (response *mad.Message, outcome error) {
+	if err := a.engine.CheckOpen(); err != nil {
+		return nil, err
+	}
 	var transfer *agents.Transfer
 	var done atomic.Bool
 	var err error

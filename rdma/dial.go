@@ -169,7 +169,8 @@ func (d *Device) Listen(address string) (net.Listener, error) {
 		err = l.ep.Listen(listenBacklog)
 	}
 	if err != nil {
-		return nil, &net.OpError{Op: "listen", Net: network, Addr: Addr{addrs[0]}, Err: errors.Join(err, l.ep.Close())}
+		at := netip.AddrPortFrom(cmp.Or(addrs[0].Addr(), netip.IPv6Unspecified()), addrs[0].Port())
+		return nil, &net.OpError{Op: "listen", Net: network, Addr: Addr{at}, Err: errors.Join(err, l.ep.Close())}
 	}
 	l.addr = Addr{l.ep.Info().Local}
 	l.ctx, l.stop = context.WithCancelCause(context.Background())

@@ -179,6 +179,9 @@ func (ep *Endpoint) Resolve(ctx context.Context, peer netip.AddrPort) error {
 // NewQP makes the endpoint's QP, which Close will close. In the datagram port
 // space it is UD, with [ServiceQKey] by default.
 func (ep *Endpoint) NewQP(pd *PD, c QPConfig) (*QP, error) {
+	if pd == nil {
+		return nil, errMissing("PD")
+	}
 	if ep.space == PortSpaceUDP {
 		c.Type, c.QKey = UD, cmp.Or(c.QKey, ServiceQKey)
 	}
@@ -197,6 +200,9 @@ func (ep *Endpoint) NewQP(pd *PD, c QPConfig) (*QP, error) {
 func (ep *Endpoint) UseQP(q *QP) error { return ep.adopt(q, false) }
 
 func (ep *Endpoint) adopt(q *QP, owned bool) error {
+	if q == nil {
+		return errMissing("QP")
+	}
 	switch state, datagram := q.Info().State, q.config.Type == UD; {
 	case q.engine != ep.engine:
 		return fmt.Errorf("%w: the QP belongs to another device", ErrInvalid)
@@ -220,6 +226,9 @@ func (ep *Endpoint) adopt(q *QP, owned bool) error {
 // these, the side that accepts has a say in the READ depths, the RNR settings, the
 // access and the peer MAC.
 func (ep *Endpoint) Modify(change func(*Attr)) error {
+	if change == nil {
+		return errMissing("function")
+	}
 	attr := ep.Info().Attr
 	change(&attr)
 	check := attr

@@ -20,6 +20,9 @@ type PD struct {
 
 // NewPD makes a protection domain.
 func (d *Device) NewPD() (*PD, error) {
+	if err := d.engine.CheckOpen(); err != nil {
+		return nil, err
+	}
 	pd, err := d.engine.NewPD()
 	if err != nil {
 		return nil, err
@@ -63,6 +66,9 @@ func (pd *PD) RegisterAs(buf []byte, as Remote, access Access) (*MR, error) {
 }
 
 func (pd *PD) register(buf []byte, iova uint64, access Access, key *Key) (*MR, error) {
+	if err := pd.engine.CheckOpen(); err != nil {
+		return nil, err
+	}
 	r := registration(buf, iova, access)
 	r.Key = key
 	inner, err := pd.pd.Register(r)
@@ -76,6 +82,9 @@ func (pd *PD) register(buf []byte, iova uint64, access Access, key *Key) (*MR, e
 
 // Reregister changes everything about mr but its key. No window may be bound to it.
 func (mr *MR) Reregister(pd *PD, buf []byte, iova uint64, access Access) error {
+	if pd == nil {
+		return errMissing("PD")
+	}
 	mr.changing.Lock()
 	defer mr.changing.Unlock()
 	err := mr.mr.Reregister(pd.pd, registration(buf, iova, access))
@@ -123,6 +132,9 @@ type MW struct {
 
 // NewMW makes a window that is bound to nothing.
 func (pd *PD) NewMW(typ WindowType) (*MW, error) {
+	if err := pd.engine.CheckOpen(); err != nil {
+		return nil, err
+	}
 	inner, err := pd.pd.NewMW(typ)
 	if err != nil {
 		return nil, err

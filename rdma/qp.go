@@ -51,6 +51,9 @@ func (pd *PD) NewQP(c QPConfig) (*QP, error) {
 	}
 	c.RecvCQ, c.SendDepth, c.RecvDepth = cmp.Or(c.RecvCQ, c.SendCQ), cmp.Or(c.SendDepth, 64), cmp.Or(c.RecvDepth, 64)
 	c.MaxSGE, c.MaxInline = cmp.Or(c.MaxSGE, 4), cmp.Or(c.MaxInline, 64)
+	if c.SendCQ.cq == nil || c.RecvCQ.cq == nil || c.SRQ != nil && c.SRQ.srq == nil {
+		return nil, fmt.Errorf("%w: a queue was not made by NewCQ or NewSRQ", ErrInvalid)
+	}
 	inner := qp.Config{
 		Type: c.Type, SendCQ: c.SendCQ.cq.CQ, RecvCQ: c.RecvCQ.cq.CQ, SendDepth: c.SendDepth, RecvDepth: c.RecvDepth,
 		MaxSGE: c.MaxSGE, MaxInline: c.MaxInline, SignalAll: c.SignalAll, QPN: c.Number, CopyWrites: c.CopyWrites,
@@ -123,6 +126,9 @@ func (q *QP) Connect(ctx context.Context, local, remote Peer, tune ...func(*Attr
 	attr.MTU = cmp.Or(local.MTU, q.engine.PortMTU(), 256)
 	attr.MTU = min(attr.MTU, cmp.Or(remote.MTU, attr.MTU))
 	for _, f := range tune {
+		if f == nil {
+			return errMissing("tune function")
+		}
 		f(&attr)
 	}
 	if err := qp.CheckAttr(&attr, q.config.Type); err != nil {

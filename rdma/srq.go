@@ -13,6 +13,9 @@ type SRQInfo = ib.SRQInfo
 
 // NewSRQ makes a queue for depth buffers, of up to maxSGE elements each.
 func (pd *PD) NewSRQ(depth, maxSGE int) (*SRQ, error) {
+	if err := pd.engine.CheckOpen(); err != nil {
+		return nil, err
+	}
 	s := new(SRQ)
 	var err error
 	if s.srq, err = pd.pd.NewSRQ(depth, maxSGE, s); err != nil {

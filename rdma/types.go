@@ -1,6 +1,8 @@
 package rdma
 
 import (
+	"fmt"
+
 	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/internal/loader"
@@ -214,3 +216,5 @@ var (
 	ErrDown        = engine.ErrDown        // from Open
 	ErrTaken       = loader.ErrTaken       // from Open: another XDP program is attached
 )
+
+func errMissing(what string) error { return fmt.Errorf("%w: the %s is nil", ErrInvalid, what) }

@@ -103,6 +103,9 @@ func OpenLoopback(c Config) (*Engine, error) {
 func OpenHost(c Config) (*Engine, error) { return openLoopback(c, hostInterface) }
 
 func openLoopback(c Config, describe func() (loader.Interface, error)) (*Engine, error) {
+	if err := c.check(); err != nil {
+		return nil, err
+	}
 	e, err := newEngine(&c)
 	if err != nil {
 		return nil, err

@@ -81,6 +81,8 @@ func (q *QP) checkSend(op ib.Op, length uint64) error {
 
 func (q *QP) checkLists(wr *ib.SendWR) error {
 	switch {
+	case wr.Flags&^(ib.Signaled|ib.Fence|ib.Solicited) != 0:
+		return fmt.Errorf("%w: send flags %#x", errors.ErrUnsupported, uint8(wr.Flags))
 	case len(wr.Local) > q.config.MaxSGE:
 		return fmt.Errorf("%w: %d elements in Local; the QP's MaxSGE is %d", ib.ErrLimit, len(wr.Local), q.config.MaxSGE)
 	case len(wr.Inline) > q.config.MaxInline:

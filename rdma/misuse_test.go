@@ -1,0 +1,53 @@
+package rdma_test
+
+import (
+	"errors"
+	"testing"
+
+	. "github.com/xroce/xroce/internal/rdmatest"
+	"github.com/xroce/xroce/mad"
+	"github.com/xroce/xroce/rdma"
+)
+
+func TestMissingArgumentsAreErrors(t *testing.T) {
+	n, ctx := Loopback(t, nil), Context(t)
+	e, ep, agent := n.NewEnd(rdma.QPConfig{}), n.NewEndpoint(rdma.PortSpaceTCP), Must(n.NewAgent(mad.Registration{Class: 9, Version: 1}))
+	for _, err := range []error{
+		e.MR.Reregister(nil, nil, 0, 0),
+		e.QP.Connect(ctx, e.QP.Describe(home), e.QP.Describe(home), nil),
+		errorOf(ep.NewQP(nil, rdma.QPConfig{SendCQ: e.CQ})),
+		ep.UseQP(nil),
+		ep.Modify(nil),
+		agent.Reply(ctx, nil, mad.Message{}, mad.Retry{}),
+		errorOf(n.PD.NewQP(rdma.QPConfig{SendCQ: new(rdma.CQ)})),
+		errorOf(n.PD.NewQP(rdma.QPConfig{SendCQ: e.CQ, RecvCQ: new(rdma.CQ)})),
+		errorOf(n.PD.NewQP(rdma.QPConfig{SendCQ: e.CQ, SRQ: new(rdma.SRQ)})),
+	} {
+		Refused(t, err, rdma.ErrInvalid)
+	}
+}
+
+// A value that is ignored now could never be given a meaning.
+func TestUnknownChoicesAreRefused(t *testing.T) {
+	a, _ := loopbackPair(t)
+	Refused(t, a.PostSend(rdma.SendWR{Op: rdma.Write, Flags: rdma.Solicited << 1}), errors.ErrUnsupported, "flags")
+	Refused(t, errorOf(rdma.OpenLoopback(&rdma.Options{Mode: 9})), rdma.ErrInvalid, "mode 9")
+	Equal(t, "an unknown port space", rdma.PortSpace(2).String(), "0x0002")
+}
+
+func TestClosedDeviceMakesAndSendsNothing(t *testing.T) {
+	n := Loopback(t, nil)
+	agent := Must(n.NewAgent(mad.Registration{Class: 9, Version: 1}))
+	request := mad.Message{Header: mad.Header{Method: mad.Get}, From: mad.Address{Peer: home, Local: home, QPN: 1}}
+	Check(t, n.Close())
+	for _, err := range []error{
+		errorOf(n.NewPD()),
+		errorOf(n.PD.Register(nil, 0)),
+		errorOf(n.PD.NewMW(rdma.WindowType1)),
+		errorOf(n.PD.NewSRQ(1, 1)),
+		agent.Reply(Context(t), &request, mad.Message{Header: request.Response(0)}, mad.Retry{}),
+	} {
+		Refused(t, err, rdma.ErrClosed)
+	}
+	Refused(t, errorOf(n.Listen(":7471")), rdma.ErrClosed, "[::]:7471")
+}
