@@ -12,7 +12,7 @@ type Profile struct {
 	Groups int // multicast groups; default 1,024
 }
 
-// EventKind says what an [Event] reports.
+// EventKind says what one of a device's asynchronous events reports.
 type EventKind uint8
 
 // The kinds of event.

@@ -3,7 +3,8 @@ package ib
 // Access is a set of permissions. Local reading is always allowed.
 type Access uint8
 
-// The permissions, with the values that libibverbs gives them.
+// The permissions, with the values that libibverbs gives them. A region with
+// RemoteWrite or RemoteAtomic needs LocalWrite too.
 const (
 	LocalWrite Access = 1 << iota
 	RemoteWrite

@@ -50,14 +50,15 @@ type SendWR struct {
 	Local  []SGE
 	Inline []byte
 
-	Remote           Remote
-	Operand, Compare uint64
+	Remote           Remote      // for a WRITE, a READ or an atomic
+	Operand, Compare uint64      // for FetchAdd and CompareSwap
 	To               Destination // UD only
-	Invalidate       Key
-	Bind             Binding
+	Invalidate       Key         // for SendInvalidate and LocalInvalidate
+	Bind             Binding     // for BindWindow
 }
 
-// A RecvWR offers a buffer for one incoming message.
+// A RecvWR offers a buffer for one incoming message. Its regions must allow
+// [LocalWrite]. On UD the message follows a header area of [GRHLen] bytes.
 type RecvWR struct {
 	ID    uint64
 	Local []SGE

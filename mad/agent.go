@@ -9,7 +9,7 @@ import (
 type Registration struct {
 	Class   Class
 	Version uint8
-	OUI     uint32   // in a vendor class
+	OUI     uint32   // needed in a vendor class, and 0 in any other
 	Methods []Method // none, for an agent that only asks
 	RMPP    RMPPMode
 }

@@ -102,11 +102,11 @@ func (d *Device) Stats() (map[string]uint64, error) { return d.engine.Stats() }
 // Limits are what a device enforces.
 type Limits struct {
 	Profile          // how many objects
-	MessageBytes int // bytes
+	MessageBytes int // in one message
 	QueueDepth   int // of a send, receive or shared receive queue
 	CQDepth      int
 	SGEs         int // elements in a work request
-	InlineBytes  int // bytes
+	InlineBytes  int // in a request's Inline
 	ReadDepth    int // READs and atomics outstanding on a QP, each way
 	GroupQPs     int // attached to one multicast group
 	MACs         int // added filters

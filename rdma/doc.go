@@ -20,6 +20,9 @@
 // fields are described in package [github.com/xroce/xroce/ib], which a program
 // need not import. Name the fields that you set: structures may gain more.
 //
+// Objects come from Open and from methods such as NewPD and Register. Calling a
+// method on a nil or zero one panics, as may a nil context.
+//
 // Every method may be called from several goroutines at once. [Device.Close]
 // ends everything that was made on the device.
 //

@@ -60,7 +60,7 @@ func (s EndpointState) String() string {
 
 // An Endpoint finds a peer by address and port, through the connection manager.
 //
-//	client: [Bind], Resolve, NewQP, Connect
+//	client: perhaps Bind, then Resolve, NewQP, Connect
 //	server: Bind, Listen, and for each NextRequest: NewQP, Accept
 type Endpoint struct {
 	engine *engine.Engine
@@ -86,7 +86,7 @@ type Endpoint struct {
 	waiting  atomic.Int32 // len(requests)
 }
 
-// NewEndpoint returns an idle endpoint.
+// NewEndpoint returns an idle endpoint. An unknown space fails Bind and Resolve.
 func (d *Device) NewEndpoint(space PortSpace) *Endpoint { return newEndpoint(d.engine, space) }
 
 func newEndpoint(e *engine.Engine, space PortSpace) *Endpoint {

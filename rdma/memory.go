@@ -146,7 +146,8 @@ func (pd *PD) NewMW(typ WindowType) (*MW, error) {
 
 // Bind returns a request that binds mw to n bytes at offset off of mr, under a
 // new key, and what a peer then needs to reach them. The region must allow
-// Bindable. Binding no bytes withdraws a window of type 1.
+// [Bindable]. Binding no bytes withdraws a window of type 1. Bind checks nothing,
+// and panics if mr is nil: a wrong request completes with [BindError].
 func (mw *MW) Bind(mr *MR, off, n int, access Access) (SendWR, Remote) {
 	region := mr.Remote().Add(off)
 	key := mw.mw.Key()&^0xff | Key(mw.tags.Add(1)&0xff)

@@ -15,7 +15,7 @@ import (
 
 // QPConfig fixes a QP's shape for its life. Only SendCQ is needed.
 type QPConfig struct {
-	Type      QPType
+	Type      QPType // default RC
 	SendCQ    *CQ
 	RecvCQ    *CQ  // default SendCQ
 	SRQ       *SRQ // in place of a receive queue of its own
@@ -153,7 +153,8 @@ func (q *QP) Config() QPConfig { return q.config }
 func (q *QP) Info() QPInfo { return q.qp.Info() }
 
 // PostSend queues all of wrs, or on an error none, and starts to send. Small
-// requests are several times cheaper when posted together.
+// requests are several times cheaper when posted together. Keys and bounds are
+// checked later, and a wrong one shows in the request's completion.
 func (q *QP) PostSend(wrs ...SendWR) error { return q.qp.PostSend(wrs) }
 
 // PostRecv queues all of wrs, or on an error none.

@@ -12,8 +12,8 @@ import (
 	"github.com/xroce/xroce/internal/xsk"
 )
 
-// receiver and transmitter are the two halves of a link, as package datapath
-// describes them.
+// receiver and transmitter are the two halves of a link. Their methods are
+// those of an [xsk.Queue].
 type (
 	receiver interface {
 		Receive(frames [][]byte) [][]byte
