@@ -30,13 +30,18 @@ const (
 	leastStreak = 8
 	forgiven    = 128 // further replies, which make up for a miss
 	mostMisses  = 7
+	// A packet up to this far behind the last is a repeat, and no new message.
+	oldestRepeat = 512
 )
 
 func (d *ackDelay) received(now qp.Time, run []wire.Packet) {
 	last := d.last
 	for i := range run {
 		if p := &run[i]; !p.Opcode.Is(wire.IsResponse) && p.Opcode != wire.CNP {
-			d.last, d.until = p.PSN, 0 // a peer that probes has waited enough
+			d.until = 0 // a peer that probes has waited enough
+			if behind := d.last.Sub(p.PSN); behind < 0 || behind > oldestRepeat {
+				d.last = p.PSN
+			}
 		}
 	}
 	if d.last == last {

@@ -49,6 +49,12 @@ func TestAckWaitsOnlyForAPromptProcess(t *testing.T) {
 	}{
 		"a prompt reply": {func(c *talk) { c.answer(0) }, 0},
 		"a late reply":   {func(c *talk) { c.answer(2 * longestWait) }, leastStreak},
+		"a probe whose two packets come apart": {func(c *talk) {
+			c.psn--
+			c.repeat()
+			c.ask()
+			c.answer(2 * longestWait)
+		}, leastStreak},
 		"a second message before the reply": {func(c *talk) {
 			c.ask()
 			c.answer(2 * promptReply)
