@@ -141,8 +141,8 @@ func (q *QP) sendAck(out *Batch) {
 		q.count(SentErrorNak, 1)
 	}
 	r.ackDue, out.packet.Syndrome = false, r.syndrome
-	// While we probe, the path may be one that loses trains, and ACKs must get through.
-	if out.carrier = out.carrier && q.req.backoff == 0; out.put(wire.Ack, s, nil) {
+	// The path may lose trains. Probes would show that, and meanwhile ACKs must get through.
+	if out.carrier = out.carrier && q.req.backoff == 0 && q.probes(0); out.put(wire.Ack, s, nil) {
 		q.trains.sentInTrain(q.req.lastRequest, q.req.lastRequest)
 	}
 }
