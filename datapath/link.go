@@ -19,9 +19,9 @@ import (
 	"github.com/xroce/xroce/internal/wire"
 )
 
-// LinkDepth is how many sends and receives a Link holds, posted or completed,
+// Depth is how many sends and receives a Link holds, posted or completed,
 // until Poll takes their completions.
-const LinkDepth = 4096
+const Depth = 4096
 
 const (
 	ethHeaderLen = 14
@@ -29,10 +29,11 @@ const (
 	etherVLAN    = 0x8100
 )
 
-// The errors of a Link's calls.
+// The kinds of error, for [errors.Is].
 var (
 	ErrStopped   = errors.New("the link is stopped")
-	ErrQueueFull = errors.New("the link is full; poll it")
+	ErrInvalid   = ib.ErrInvalid   // an argument is wrong
+	ErrQueueFull = ib.ErrQueueFull // try again after a Poll
 )
 
 // A Link sends and receives raw Ethernet frames of one EtherType, with no
@@ -47,9 +48,9 @@ type Link struct {
 	mu      sync.Mutex
 	port    *linkPort // nil when stopped
 	buffers []posted
-	done    []LinkCompletion
+	done    []Completion
 	frames  [][]byte
-	stats   LinkStats
+	stats   Stats
 }
 
 type posted struct {
@@ -57,8 +58,8 @@ type posted struct {
 	buf []byte
 }
 
-// A LinkCompletion reports a frame sent or received, or a buffer given back.
-type LinkCompletion struct {
+// A Completion reports a frame sent or received, or a buffer given back.
+type Completion struct {
 	ID       uint64
 	Received bool
 	Flushed  bool // by Stop, unused
@@ -70,8 +71,8 @@ type LinkCompletion struct {
 	VLAN   ib.VLAN
 }
 
-// LinkStats counts a Link's frames.
-type LinkStats struct {
+// Stats counts a Link's frames.
+type Stats struct {
 	Sent, Received uint64
 	NoBuffer       uint64 // dropped because no buffer was posted
 	TooBig         uint64 // for the next buffer, which waits for another frame
@@ -117,7 +118,7 @@ func (l *Link) Stop() error {
 	}
 	l.stats, l.port = l.total(), nil
 	for _, b := range l.buffers {
-		l.done = append(l.done, LinkCompletion{ID: b.id, Flushed: true})
+		l.done = append(l.done, Completion{ID: b.id, Flushed: true})
 	}
 	l.buffers = nil
 	port.waiter.Wake()
@@ -132,7 +133,7 @@ func (l *Link) Stop() error {
 func (l *Link) admit() error {
 	if l.port == nil {
 		return ErrStopped
-	} else if len(l.buffers)+len(l.done) >= LinkDepth {
+	} else if len(l.buffers)+len(l.done) >= Depth {
 		return ErrQueueFull
 	}
 	return nil
@@ -149,17 +150,17 @@ func (l *Link) PostRecv(id uint64, buf []byte) error {
 	return err
 }
 
-// Send sends a frame made of an Ethernet header, perhaps tagged, and payload
+// PostSend sends a frame made of an Ethernet header, perhaps tagged, and payload
 // segments. They are copied before it returns.
-func (l *Link) Send(id uint64, header []byte, segments ...[]byte) error {
+func (l *Link) PostSend(id uint64, header []byte, segments ...[]byte) error {
 	return l.send(id, header, segments, func(frame []byte) {
 		l.port.queues[0].Commit(wire.Frame{Bytes: frame})
 		l.port.queues[0].Flush()
 	})
 }
 
-// Loopback is Send to the link's own receive buffers, instead of the network.
-func (l *Link) Loopback(id uint64, header []byte, segments ...[]byte) error {
+// PostLoopback is PostSend to the link's own receive buffers, instead of the network.
+func (l *Link) PostLoopback(id uint64, header []byte, segments ...[]byte) error {
 	return l.send(id, header, segments, l.deliver)
 }
 
@@ -174,9 +175,9 @@ func (l *Link) send(id uint64, header []byte, segments [][]byte, emit func(frame
 		n += len(s)
 	}
 	if len(header) < headerLen(header) {
-		return fmt.Errorf("a header of %d bytes is not a whole Ethernet header", len(header))
+		return fmt.Errorf("%w: a header of %d bytes is not a whole Ethernet header", ErrInvalid, len(header))
 	} else if most += headerLen(header); n > most {
-		return fmt.Errorf("a frame of %d bytes is too long; the link carries %d", n, most)
+		return fmt.Errorf("%w: a frame of %d bytes is too long; the link carries %d", ErrInvalid, n, most)
 	}
 	queue := l.port.queues[0]
 	if queue.Room() == 0 {
@@ -188,7 +189,7 @@ func (l *Link) send(id uint64, header []byte, segments [][]byte, emit func(frame
 		frame = append(frame, s...)
 	}
 	l.stats.Sent++
-	l.done = append(l.done, LinkCompletion{ID: id})
+	l.done = append(l.done, Completion{ID: id})
 	emit(frame)
 	l.port.waiter.Wake()
 	return nil
@@ -203,7 +204,7 @@ func headerLen(frame []byte) int {
 
 // deliver copies a frame, whose header is whole, into the next buffer.
 func (l *Link) deliver(frame []byte) {
-	c := LinkCompletion{Received: true, SrcMAC: ib.MAC(frame[6:])}
+	c := Completion{Received: true, SrcMAC: ib.MAC(frame[6:])}
 	macs, rest := frame[:12], frame[headerLen(frame)-2:]
 	if headerLen(frame) > ethHeaderLen {
 		c.VLAN = wire.ParseVLAN(frame[ethHeaderLen:])
@@ -221,13 +222,13 @@ func (l *Link) deliver(frame []byte) {
 }
 
 // Poll moves completions into out and returns how many. It does not block.
-func (l *Link) Poll(out []LinkCompletion) int {
+func (l *Link) Poll(out []Completion) int {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.poll(out)
 }
 
-func (l *Link) poll(out []LinkCompletion) int {
+func (l *Link) poll(out []Completion) int {
 	// Frames stay in the rings until the caller has had the chance to post again.
 	if l.port != nil && len(l.done) == 0 {
 		l.port.backlog = l.port.queues[0].Flush()
@@ -244,9 +245,9 @@ func (l *Link) poll(out []LinkCompletion) int {
 }
 
 // Wait is Poll that blocks until there is a completion, or the link is stopped.
-func (l *Link) Wait(ctx context.Context, out []LinkCompletion) (int, error) {
+func (l *Link) Wait(ctx context.Context, out []Completion) (int, error) {
 	if len(out) == 0 {
-		return 0, errors.New("no room for a completion")
+		return 0, fmt.Errorf("%w: no room for a completion", ErrInvalid)
 	}
 	for {
 		if n, err := l.pollOrSleep(ctx, out); n > 0 || err != nil {
@@ -255,7 +256,7 @@ func (l *Link) Wait(ctx context.Context, out []LinkCompletion) (int, error) {
 	}
 }
 
-func (l *Link) pollOrSleep(ctx context.Context, out []LinkCompletion) (int, error) {
+func (l *Link) pollOrSleep(ctx context.Context, out []Completion) (int, error) {
 	// One goroutine sleeps on the rings, and any others look in now and then.
 	const interval = time.Millisecond
 	sleeper := l.waiting.TryLock()
@@ -287,13 +288,13 @@ func (l *Link) pollOrSleep(ctx context.Context, out []LinkCompletion) (int, erro
 }
 
 // Stats returns the counts since the link was made.
-func (l *Link) Stats() LinkStats {
+func (l *Link) Stats() Stats {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.total()
 }
 
-func (l *Link) total() LinkStats {
+func (l *Link) total() Stats {
 	stats := l.stats
 	if l.port != nil {
 		for _, queue := range l.port.queues {

@@ -7,6 +7,7 @@ import (
 	"net"
 
 	"github.com/cilium/ebpf/link"
+	"github.com/safchain/ethtool"
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/ib"
@@ -44,7 +45,11 @@ func (p *linkPort) open(iface *net.Interface, etherType uint16) (err error) {
 	}
 	choices := []xsk.Features{{ZeroCopy: true, MultiBuffer: true}, {MultiBuffer: true}, {}}
 	options := link.XDPOptions{Program: p.objects.XroceLink, Interface: iface.Index, Flags: link.XDPDriverMode}
-	if p.attached, err = link.AttachXDP(options); err != nil {
+	// Without a name, the driver is not one that we avoid.
+	if driver, _ := ethtool.DriverName(iface.Name); !xsk.LosesFirstFrames(driver, iface.MTU) {
+		p.attached, _ = link.AttachXDP(options) // generic mode says why, if it fails too
+	}
+	if p.attached == nil {
 		options.Flags, choices = link.XDPGenericMode, choices[1:]
 		if p.attached, err = link.AttachXDP(options); err != nil {
 			return fmt.Errorf("attach the XDP program: %w", err)

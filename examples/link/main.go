@@ -47,7 +47,7 @@ func run(name string) error {
 	}
 	header := slices.Concat([]byte{0xff, 0xff, 0xff, 0xff, 0xff, 0xff}, iface.HardwareAddr, []byte{etherType >> 8, etherType & 0xff})
 	for n := range 3 {
-		if err := link.Send(0, header, []byte("hello "), fmt.Append(nil, n)); err != nil {
+		if err := link.PostSend(0, header, []byte("hello "), fmt.Append(nil, n)); err != nil {
 			return err
 		}
 		if err := listen(link, buffers); err != nil {
@@ -62,7 +62,7 @@ func run(name string) error {
 func listen(link *datapath.Link, buffers [][128]byte) error {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
-	for completions := make([]datapath.LinkCompletion, 1); ; {
+	for completions := make([]datapath.Completion, 1); ; {
 		if _, err := link.Wait(ctx, completions); errors.Is(err, context.DeadlineExceeded) {
 			return nil
 		} else if err != nil {

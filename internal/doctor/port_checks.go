@@ -8,9 +8,9 @@ import (
 	"strings"
 
 	"github.com/xroce/xroce/ib"
-	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/internal/loader"
 	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/xsk"
 )
 
 func (p *port) judge(h *host) []Finding {
@@ -108,8 +108,8 @@ func (p *port) mode() Finding {
 		return found(OK, "running in %s mode", p.owner.Mode)
 	case p.Kind == "veth":
 		return found(OK, "generic, which on veth is the faster")
-	case engine.LosesFirstFrames(p.driver, p.MTU):
-		return found(OK, "generic: natively, %s may drop its first few hundred packets of path MTU 4096", p.driver)
+	case xsk.LosesFirstFrames(p.driver, p.MTU):
+		return found(OK, "generic: natively, %s may drop its first few hundred jumbo frames", p.driver)
 	case p.halving() != "": // until then, some claim to have no XDP at all
 		return found(Warning, "generic: %s refuses native XDP while more than half of its channels are in use", p.driver).
 			remedy("ethtool -L %s %s", word(p.Name), p.halving())

@@ -110,17 +110,10 @@ func modes(choice Mode, iface *loader.Interface, driver string) []loader.Mode {
 		return []loader.Mode{loader.Native}
 	// On veth, trains arrive uncut only in generic mode, and for single packets
 	// the two modes measure alike.
-	case choice == ModeGeneric, iface.Kind == "veth", LosesFirstFrames(driver, iface.MTU):
+	case choice == ModeGeneric, iface.Kind == "veth", xsk.LosesFirstFrames(driver, iface.MTU):
 		return []loader.Mode{loader.Generic}
 	}
 	return []loader.Mode{loader.Native, loader.Generic}
-}
-
-// LosesFirstFrames reports whether native mode is unsafe for a driver and link MTU.
-// virtio_net keeps the receive buffers that it posted before the program came, and
-// drops a frame that fills a page-sized one. A ring of those outlasts a QP's retries.
-func LosesFirstFrames(driver string, mtu int) bool {
-	return driver == "virtio_net" && wire.FitMTU(mtu) == ib.MTU4096
 }
 
 // choices returns the features to ask of a queue, best first. Zero-copy without
