@@ -14,7 +14,7 @@ func TestMissingArgumentsAreErrors(t *testing.T) {
 	e, ep, agent := n.NewEnd(rdma.QPConfig{}), n.NewEndpoint(rdma.PortSpaceTCP), Must(n.NewAgent(mad.Registration{Class: 9, Version: 1}))
 	for _, err := range []error{
 		e.MR.Reregister(nil, nil, 0, 0),
-		e.QP.Connect(ctx, e.QP.Describe(home), e.QP.Describe(home), nil),
+		e.Connect(ctx, e.Describe(home), e.Describe(home), nil),
 		errorOf(ep.NewQP(nil, rdma.QPConfig{SendCQ: e.CQ})),
 		ep.UseQP(nil),
 		ep.Modify(nil),
