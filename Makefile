@@ -21,13 +21,16 @@ build:
 demo: build
 	scripts/as-root bin/xroce demo
 
-# The race detector needs a C compiler. The first run is without it: the
-# simulation is ten times faster so, and allocations can be counted.
+# They run on one goroutine, and take minutes under the race detector.
+LONG_SIMULATIONS := '^Test(Incast|Simulation|MSNWraps)'
+
+# The race detector needs a C compiler. The first run is without it, for the
+# simulations, and so that allocations can be counted.
 test: build
 	scripts/need $(NET_TOOLS) $(VERBS_TOOLS)
 	$(MAKE) -s -C libverbs OUT=../bin/sanitized CFLAGS='$(SANITIZE)' ../bin/sanitized/verbs-test
 	go test $$(go list ./... | grep -v /xroce/test/)
-	go test -race ./rdma ./internal/...
+	go test -race -skip $(LONG_SIMULATIONS) ./rdma ./internal/...
 	$(ROOT_TEST) -race ./test/netns
 	$(ROOT_TEST) -run Counts ./test/netns
 
