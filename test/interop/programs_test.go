@@ -111,9 +111,15 @@ func pairings() (all []pairing) {
 	)
 }
 
+// tooEarly reports whether the client lost a race of its own program's making. The
+// servers of qperf and of perftest -R tell it to connect, and only then listen.
+func (p pairing) tooEarly(out string) bool {
+	return strings.HasPrefix(p.client, "ib_") && strings.Contains(out, "RDMA_CM_EVENT_REJECTED; error: 8.") ||
+		strings.HasPrefix(p.client, "qperf") && strings.Contains(out, "Event rejected")
+}
+
 func (p pairing) run(t *testing.T, server, client *site) {
-	// With -R, perftest's server tells its client to connect and only then listens again.
-	const tooEarly = "RDMA_CM_EVENT_REJECTED; error: 8."
+	const mostTries = 40 // an emulated server loses that race more often than not
 	fill, again := strings.NewReplacer("SERVER", server.addr.String()), true
 	for try := 1; again; try++ {
 		again = false
@@ -121,8 +127,8 @@ func (p pairing) run(t *testing.T, server, client *site) {
 			served := server.spawn(t, fill.Replace(p.server))
 			server.await(t, server.listening)
 			out := client.spawn(t, fill.Replace(p.client)+` 2>&1 && echo "status 0." || :`)()
-			if again = strings.HasPrefix(p.client, "ib_") && strings.Contains(out, tooEarly) && try < 8; again {
-				t.Skip("perftest's client was ahead of its server")
+			if again = p.tooEarly(out) && try < mostTries; again {
+				t.Skip("the client was ahead of its server")
 			}
 			if Mentions(t, out, p.says, "status 0."); !t.Failed() {
 				served()
