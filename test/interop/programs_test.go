@@ -119,7 +119,7 @@ func (p pairing) tooEarly(out string) bool {
 }
 
 func (p pairing) run(t *testing.T, server, client *site) {
-	const mostTries = 40 // an emulated server loses that race more often than not
+	const mostTries = 8
 	fill, again := strings.NewReplacer("SERVER", server.addr.String()), true
 	for try := 1; again; try++ {
 		again = false
@@ -172,7 +172,13 @@ func TestStockProgramsWithSoftRoCE(t *testing.T) {
 	for _, p := range pairings() {
 		if !p.xroceOnly {
 			t.Run("serving/"+p.name(), func(t *testing.T) { p.run(t, &ours.site, theirs) })
-			t.Run("calling/"+p.name(), func(t *testing.T) { p.run(t, theirs, &ours.site) })
+			t.Run("calling/"+p.name(), func(t *testing.T) {
+				if strings.Contains(p.client, " -R") { // give the emulated server time to listen
+					Run(t, ours.host, program("xroce")+" fault delay --direction out --qp 1 --delay 100ms")
+					defer Run(t, ours.host, program("xroce")+" fault clear")
+				}
+				p.run(t, theirs, &ours.site)
+			})
 		}
 	}
 }
