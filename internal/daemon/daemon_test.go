@@ -5,7 +5,9 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -16,6 +18,7 @@ import (
 	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/daemon/abi"
 	"github.com/xroce/xroce/internal/engine"
+	"github.com/xroce/xroce/internal/qp"
 	. "github.com/xroce/xroce/internal/rdmatest"
 )
 
@@ -108,6 +111,21 @@ func TestOnlyProcessMemoryIsASpace(t *testing.T) {
 	}
 	u.refused(abi.OpAddSpace, 0, nil, unix.EINVAL)
 	u.refused(abi.OpRegMR, 0, abi.Region{Addr: 1 << 63, Length: 1, PD: 1, Space: 1}, unix.EINVAL)
+}
+
+func TestAnEndedProcessIsToldFromABadAddress(t *testing.T) {
+	child := exec.Command("sleep", "60")
+	Check(t, child.Start())
+	mem := Must(os.OpenFile(fmt.Sprintf("/proc/%d/mem", child.Process.Pid), os.O_RDWR, 0))
+	defer mem.Close()
+	unmapped := foreign{space: &space{fd: int(mem.Fd()), atomics: new(sync.Mutex)}}
+	_, alive := unmapped.Read(0, make([]byte, 8))
+	Check(t, child.Process.Kill())
+	_ = child.Wait()
+	_, ended := unmapped.Atomic(0, qp.Atomic{Op: ib.FetchAdd})
+	if !errors.Is(alive, unix.EIO) || !errors.Is(ended, qp.ErrOwnerEnded) {
+		t.Errorf("%v while it lived, and then %v", alive, ended)
+	}
 }
 
 func TestQuotas(t *testing.T) {

@@ -26,13 +26,17 @@ type space struct {
 func (s *space) transfer(call uintptr, pieces []unix.Iovec, at uint64, n int) error {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	return transfer(call, s.fd, pieces, at, n)
+	err := transfer(call, s.fd, pieces, at, n)
+	if err != nil && s.ended() {
+		return qp.ErrOwnerEnded
+	}
+	return err
 }
 
 // ended reports whether the process has. Its memory then reads as empty, and not as an error.
 func (s *space) ended() bool {
 	n, err := unix.Pread(s.fd, make([]byte, 1), 0)
-	return n == 0 && err == nil
+	return s.fd < 0 || n == 0 && err == nil
 }
 
 func (c *client) removeSpace(h abi.Handle) (result, error) {

@@ -105,7 +105,7 @@ func (q *QP) receiveAnswer(now Time, run []wire.Packet) int {
 	}
 
 	if w.call == nil {
-		if !q.scatter(q.pd, w.local, off, src) {
+		if q.scatter(q.pd, w.local, off, src) != noFault {
 			q.failSend(ib.LocalProtectionError)
 			return len(run)
 		}

@@ -26,7 +26,7 @@ func (q *QP) copyWrite(m *inbound) bool {
 		part, err := region.mem.Read(at+uint64(off), chunk[:min(copyChunk, n-off)])
 		part = chunk[:copy(chunk[:], part)]
 		region.release()
-		if err != nil || !q.scatter(q.recvPD(), to, off, Pieces{head: part, n: len(part)}) {
+		if err != nil || q.scatter(q.recvPD(), to, off, Pieces{head: part, n: len(part)}) != noFault {
 			return false
 		}
 	}

@@ -118,10 +118,7 @@ func (q *QP) admissible(m *inbound, p *wire.Packet, off int) fault {
 // store writes src after what m has received so far.
 func (q *QP) store(m *inbound, src Pieces) fault {
 	if !m.write {
-		if !q.scatter(q.recvPD(), q.resp.recv.Local, m.received, src) {
-			return faultBuffer
-		}
-		return noFault
+		return q.scatter(q.recvPD(), q.resp.recv.Local, m.received, src)
 	}
 	if m.length == 0 {
 		return noFault // its key is not checked (C9-88)
@@ -134,10 +131,7 @@ func (q *QP) store(m *inbound, src Pieces) fault {
 	}
 	err := region.mem.Write(at+uint64(m.received), src)
 	region.release()
-	if err != nil {
-		return faultMemory
-	}
-	return noFault
+	return memoryFault(err, faultMemory)
 }
 
 // finish closes m, whose last packet is p.

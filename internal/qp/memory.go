@@ -2,6 +2,7 @@ package qp
 
 import (
 	"encoding/binary"
+	"errors"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -23,6 +24,9 @@ type Memory interface {
 	// Atomic applies a to the 8 bytes at off and returns what they held.
 	Atomic(off uint64, a Atomic) (uint64, error)
 }
+
+// ErrOwnerEnded is the error of [Memory] whose process has ended.
+var ErrOwnerEnded = errors.New("the memory's process has ended")
 
 // Atomic is one operation on a 64-bit word in the host's byte order.
 type Atomic struct {

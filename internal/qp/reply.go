@@ -107,7 +107,7 @@ func (q *QP) replyRead(a *reply, out *Batch) fault {
 		defer region.release()
 		var err error
 		if data, err = region.mem.Read(at, data); err != nil {
-			return faultMemory
+			return memoryFault(err, faultMemory)
 		}
 	}
 	a.from = a.from.Add(len(data))

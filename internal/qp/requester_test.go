@@ -106,14 +106,14 @@ func TestFailuresCompleteInOrderAndFlush(t *testing.T) {
 		"bad local key":          {ib.Write, func(_ *rig, wr *ib.SendWR) { wr.Local[0].Key++ }, ib.LocalProtectionError, ib.Success, true},
 		"local span too long":    {ib.Send, func(_ *rig, wr *ib.SendWR) { wr.Local[0].Length = 1 << 20 }, ib.LocalProtectionError, ib.Success, true},
 		"READ into read-only":    {ib.Read, func(r *rig, wr *ib.SendWR) { wr.Local[0].Key = r.a.register(r.a.pd, 0).Key() }, ib.LocalProtectionError, ib.Success, false},
-		"our memory fails":       {ib.Write, func(r *rig, _ *ib.SendWR) { r.a.mem.broken = true }, ib.LocalProtectionError, ib.Success, true},
-		"ours fails under READ":  {ib.Read, func(r *rig, _ *ib.SendWR) { r.a.mem.broken = true }, ib.LocalProtectionError, ib.Success, false},
+		"our memory fails":       {ib.Write, func(r *rig, _ *ib.SendWR) { r.a.mem.broken = errBroken }, ib.LocalProtectionError, ib.Success, true},
+		"ours fails under READ":  {ib.Read, func(r *rig, _ *ib.SendWR) { r.a.mem.broken = errBroken }, ib.LocalProtectionError, ib.Success, false},
 		"bad remote key":         {ib.Write, func(_ *rig, wr *ib.SendWR) { wr.Remote.Key++ }, ib.RemoteAccessError, ib.Flushed, true},
 		"receive too short":      {ib.Send, func(_ *rig, wr *ib.SendWR) { wr.Local[0].Length = 9 }, ib.RemoteInvalidRequest, ib.LocalLengthError, true},
-		"theirs fails: WRITE":    {ib.Write, func(r *rig, _ *ib.SendWR) { r.b.mem.broken = true }, ib.RemoteOperationError, ib.Flushed, true},
-		"theirs fails: SEND":     {ib.Send, func(r *rig, _ *ib.SendWR) { r.b.mem.broken = true }, ib.RemoteOperationError, ib.LocalProtectionError, true},
-		"theirs fails: READ":     {ib.Read, func(r *rig, _ *ib.SendWR) { r.b.mem.broken = true }, ib.RemoteOperationError, ib.Flushed, true},
-		"theirs fails: atomic":   {ib.FetchAdd, func(r *rig, _ *ib.SendWR) { r.b.mem.broken = true }, ib.RemoteOperationError, ib.Flushed, true},
+		"theirs fails: WRITE":    {ib.Write, func(r *rig, _ *ib.SendWR) { r.b.mem.broken = errBroken }, ib.RemoteOperationError, ib.Flushed, true},
+		"theirs fails: SEND":     {ib.Send, func(r *rig, _ *ib.SendWR) { r.b.mem.broken = errBroken }, ib.RemoteOperationError, ib.LocalProtectionError, true},
+		"theirs fails: READ":     {ib.Read, func(r *rig, _ *ib.SendWR) { r.b.mem.broken = errBroken }, ib.RemoteOperationError, ib.Flushed, true},
+		"theirs fails: atomic":   {ib.FetchAdd, func(r *rig, _ *ib.SendWR) { r.b.mem.broken = errBroken }, ib.RemoteOperationError, ib.Flushed, true},
 		"invalidating a non-key": {ib.SendInvalidate, func(r *rig, wr *ib.SendWR) { wr.Invalidate = r.b.mr.Key() }, ib.RemoteAccessError, ib.Flushed, false},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -137,6 +137,22 @@ func TestFailuresCompleteInOrderAndFlush(t *testing.T) {
 			r.a.offer(9, nil)
 			r.a.expect(ib.Flushed, ib.Flushed)
 		})
+	}
+}
+
+func TestAnEndedProcessIsSilent(t *testing.T) {
+	for _, op := range []ib.Op{ib.Write, ib.Send, ib.Read, ib.FetchAdd} {
+		r := newRig(t, setup{})
+		r.b.offer(0, r.b.span(0, 8))
+		r.a.post(r.wr(ib.Write, 8))
+		r.b.inject(r.a.output()...) // and its ACK is still owed
+		r.b.mem.broken = ErrOwnerEnded
+		r.a.post(r.wr(op, 8))
+		r.b.inject(r.a.output()...)
+		r.runFor(2 * time.Second)
+		r.a.expect(ib.Success, ib.RetryExceeded)
+		r.b.expect(ib.Flushed)
+		equal(t, fmt.Sprint("NAKs for a ", op), r.b.count(SentErrorNak), 0)
 	}
 }
 

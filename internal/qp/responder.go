@@ -2,6 +2,7 @@ package qp
 
 import (
 	"encoding/binary"
+	"errors"
 
 	"github.com/xroce/xroce/ib"
 	"github.com/xroce/xroce/internal/wire"
@@ -49,7 +50,19 @@ const (
 	faultTooLong         // for the receive buffer
 	faultBuffer          // the receive buffer's key or memory
 	faultMemory          // the memory behind a good remote key
+	faultOrphan          // either memory, as its process has ended
 )
+
+// memoryFault returns the fault of an access that ended with err: usually f.
+func memoryFault(err error, f fault) fault {
+	switch {
+	case err == nil:
+		return noFault
+	case errors.Is(err, ErrOwnerEnded):
+		return faultOrphan
+	}
+	return f
+}
 
 // faults says what each costs a reliable connection: the NAK, and either the
 // status of the receive concerned or an event.
@@ -65,6 +78,9 @@ var faults = [...]struct {
 	faultTooLong:   {InvalidRequest, wire.NakInvalidRequest, ib.LocalLengthError, 0},
 	faultBuffer:    {AccessDenied, wire.NakRemoteOp, ib.LocalProtectionError, 0},
 	faultMemory:    {AccessDenied, wire.NakRemoteOp, ib.Success, ib.EventQPFatal},
+	// A process loses its memory just before its QPs. An adapter pins that memory, so
+	// peers expect no NAK: only the ACK of what came before, and then a disconnection.
+	faultOrphan: {WrongState, wire.AckNoCredit, ib.Success, ib.EventQPFatal},
 }
 
 func (q *QP) noteEstablished() {
@@ -209,7 +225,7 @@ func (q *QP) accept(p *wire.Packet) fault {
 		}
 		region.release()
 		if err != nil {
-			return faultMemory
+			return memoryFault(err, faultMemory)
 		}
 	}
 	answer.restart(answer.first, p)

@@ -29,22 +29,22 @@ type watched struct {
 	Bytes
 	stores                 []uint8 // for each byte
 	reads, writes, atomics int
-	broken                 bool
+	broken                 error
 }
 
 var errBroken = errors.New("the memory has gone")
 
 func (m *watched) Read(off uint64, scratch []byte) ([]byte, error) {
-	if m.reads++; m.broken {
-		return nil, errBroken
+	if m.reads++; m.broken != nil {
+		return nil, m.broken
 	}
 	copy(scratch, m.Bytes[off:])
 	return scratch, nil
 }
 
 func (m *watched) Write(off uint64, src Pieces) error {
-	if m.writes++; m.broken {
-		return errBroken
+	if m.writes++; m.broken != nil {
+		return m.broken
 	}
 	for i := range src.Len() {
 		m.stores[int(off)+i]++
@@ -53,8 +53,8 @@ func (m *watched) Write(off uint64, src Pieces) error {
 }
 
 func (m *watched) Atomic(off uint64, a Atomic) (uint64, error) {
-	if m.atomics++; m.broken {
-		return 0, errBroken
+	if m.atomics++; m.broken != nil {
+		return 0, m.broken
 	}
 	return m.Bytes.Atomic(off, a)
 }

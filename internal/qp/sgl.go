@@ -47,20 +47,20 @@ func (q *QP) gather(l sgl, off int, scratch []byte) ([]byte, *region, bool) {
 }
 
 // scatter stores src in the message from off on. The list belongs to pd.
-func (q *QP) scatter(pd *PD, l sgl, off int, src Pieces) bool {
+func (q *QP) scatter(pd *PD, l sgl, off int, src Pieces) fault {
 	for src.Len() > 0 {
 		l, off = l.seek(off)
 		r, at := q.open(pd, l[0].Key, l[0].Addr, uint64(l[0].Length), ib.LocalWrite)
 		if r == nil {
-			return false
+			return faultBuffer
 		}
 		n := min(src.Len(), int(l[0].Length)-off)
 		err := r.mem.Write(at+uint64(off), src.cut(n))
 		r.release()
 		if err != nil {
-			return false
+			return memoryFault(err, faultBuffer)
 		}
 		off += n
 	}
-	return true
+	return noFault
 }

@@ -59,7 +59,7 @@ func (q *QP) loseMessage() {
 // ends the QP; nothing that a sender does can.
 func (q *QP) dropUnreliable(f fault) {
 	q.count(faults[f].counter, 1)
-	if f == faultBuffer || f == faultMemory {
+	if f == faultBuffer || f == faultMemory || f == faultOrphan {
 		q.failResponder(f)
 	}
 	q.releaseReceive()
@@ -84,7 +84,7 @@ func (q *QP) receiveDatagram(env *wire.Envelope, run []wire.Packet) {
 	case uint64(n) > sgl(q.resp.recv.Local).length():
 		explain(q, "length with the GRH against the receive buffer", atMost(sgl(q.resp.recv.Local).length()), n)
 		q.dropUnreliable(faultTooLong)
-	case !q.scatter(q.recvPD(), q.resp.recv.Local, 0, Pieces{env.PutGRH(&q.small, p), run, n}):
+	case q.scatter(q.recvPD(), q.resp.recv.Local, 0, Pieces{env.PutGRH(&q.small, p), run, n}) != noFault:
 		q.dropUnreliable(faultBuffer)
 	default:
 		c := received(p, n)
