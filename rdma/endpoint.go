@@ -202,6 +202,8 @@ func (ep *Endpoint) UseQP(q *QP) error { return ep.adopt(q, false) }
 func (ep *Endpoint) adopt(q *QP, owned bool) error {
 	if q == nil {
 		return errMissing("QP")
+	} else if err := q.qp.CheckOpen(); err != nil {
+		return err
 	}
 	switch state, datagram := q.Info().State, q.config.Type == UD; {
 	case q.engine != ep.engine:

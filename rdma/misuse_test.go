@@ -16,6 +16,8 @@ func TestMissingArgumentsAreErrors(t *testing.T) {
 		e.MR.Reregister(nil, nil, 0, 0),
 		e.Connect(ctx, e.Describe(home), e.Describe(home), nil),
 		errorOf(ep.NewQP(nil, rdma.QPConfig{SendCQ: e.CQ})),
+		e.Connect(ctx, e.Describe(home), rdma.Peer{Addr: home}), // as from JSON with no "qpn"
+		e.Connect(ctx, e.Describe(home), rdma.Peer{Addr: home, QPN: 0xffffff}),
 		ep.UseQP(nil),
 		ep.Modify(nil),
 		agent.Reply(ctx, nil, mad.Message{}, mad.Retry{}),
@@ -39,8 +41,11 @@ func TestClosedDeviceMakesAndSendsNothing(t *testing.T) {
 	n := Loopback(t, nil)
 	agent := Must(n.NewAgent(mad.Registration{Class: 9, Version: 1}))
 	request := mad.Message{Header: mad.Header{Method: mad.Get}, From: mad.Address{Peer: home, Local: home, QPN: 1}}
+	srq, e := Must(n.PD.NewSRQ(1, 1)), n.NewEnd(rdma.QPConfig{})
 	Check(t, n.Close())
 	for _, err := range []error{
+		srq.PostRecv(rdma.RecvWR{}),
+		n.NewEndpoint(rdma.PortSpaceTCP).UseQP(e.QP),
 		errorOf(n.NewPD()),
 		errorOf(n.PD.Register(nil, 0)),
 		errorOf(n.PD.NewMW(rdma.WindowType1)),
@@ -50,4 +55,11 @@ func TestClosedDeviceMakesAndSendsNothing(t *testing.T) {
 		Refused(t, err, rdma.ErrClosed)
 	}
 	Refused(t, errorOf(n.Listen(":7471")), rdma.ErrClosed, "[::]:7471")
+}
+
+func TestAnEndpointTakesNoClosedQP(t *testing.T) {
+	n := Loopback(t, nil)
+	e := n.NewEnd(rdma.QPConfig{})
+	Check(t, e.QP.Close())
+	Refused(t, n.NewEndpoint(rdma.PortSpaceTCP).UseQP(e.QP), rdma.ErrClosed, "queue pair")
 }

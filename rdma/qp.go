@@ -11,6 +11,7 @@ import (
 
 	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/internal/qp"
+	"github.com/xroce/xroce/internal/slots"
 )
 
 // QPConfig fixes a QP's shape for its life. Only SendCQ is needed.
@@ -118,6 +119,9 @@ func (q *QP) Describe(addr netip.Addr) Peer {
 func (q *QP) Connect(ctx context.Context, local, remote Peer, tune ...func(*Attr)) error {
 	if q.config.Type == UD {
 		return fmt.Errorf("%w: a UD QP has no connection; send through an AH", errors.ErrUnsupported)
+	}
+	if !slots.Usable(uint32(remote.QPN)) {
+		return fmt.Errorf("%w: the peer's QP number %#x is not from 2 to 0xfffffe", ErrInvalid, remote.QPN)
 	}
 	// The zone in a peer's description names an interface of its host, not ours.
 	path := Path{Peer: remote.Addr.WithZone(""), Source: local.Addr}

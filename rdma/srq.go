@@ -2,11 +2,15 @@ package rdma
 
 import (
 	"github.com/xroce/xroce/ib"
+	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/internal/qp"
 )
 
 // An SRQ is a receive queue that several QPs share.
-type SRQ struct{ srq *qp.SRQ }
+type SRQ struct {
+	engine *engine.Engine
+	srq    *qp.SRQ
+}
 
 // SRQInfo describes an SRQ. See [ib.SRQInfo].
 type SRQInfo = ib.SRQInfo
@@ -16,7 +20,7 @@ func (pd *PD) NewSRQ(depth, maxSGE int) (*SRQ, error) {
 	if err := pd.engine.CheckOpen(); err != nil {
 		return nil, err
 	}
-	s := new(SRQ)
+	s := &SRQ{engine: pd.engine}
 	var err error
 	if s.srq, err = pd.pd.NewSRQ(depth, maxSGE, s); err != nil {
 		return nil, err
@@ -25,7 +29,12 @@ func (pd *PD) NewSRQ(depth, maxSGE int) (*SRQ, error) {
 }
 
 // PostRecv queues all of wrs, or on an error none.
-func (s *SRQ) PostRecv(wrs ...RecvWR) error { return s.srq.PostRecv(wrs) }
+func (s *SRQ) PostRecv(wrs ...RecvWR) error {
+	if err := s.engine.CheckOpen(); err != nil {
+		return err
+	}
+	return s.srq.PostRecv(wrs)
+}
 
 // Arm asks for one [EventSRQLimit], when a message leaves fewer than limit buffers.
 func (s *SRQ) Arm(limit int) error { return s.srq.Arm(limit) }

@@ -147,6 +147,14 @@ func (e *Engine) closed() bool {
 	return e.ended.Load()
 }
 
+// CheckOpen reports an error if the device is closed.
+func (e *Engine) CheckOpen() error {
+	if e.closed() {
+		return errClosed
+	}
+	return nil
+}
+
 // whileOpen runs f unless e is closed, and holds off Close meanwhile.
 func (e *Engine) whileOpen(f func() error) error {
 	e.life.RLock()

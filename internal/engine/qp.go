@@ -264,6 +264,13 @@ func (q *QP) PostRecv(wrs []ib.RecvWR) error {
 	return q.core.PostRecv(wrs)
 }
 
+// CheckOpen reports an error if q is closed.
+func (q *QP) CheckOpen() error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.core.CheckOpen()
+}
+
 // Info describes q.
 func (q *QP) Info() (info ib.QPInfo) {
 	q.mu.Lock()

@@ -63,9 +63,6 @@ func (r *Route) NextHop() netip.Addr { return cmp.Or(r.peer.route.Load().hop.Add
 // Release ends the use of r.
 func (r *Route) Release() { r.e.peers.release(r.peer) }
 
-// CheckOpen reports an error if the device is closed.
-func (e *Engine) CheckOpen() error { return e.whileOpen(func() error { return nil }) }
-
 // CheckAddress reports an error unless addr is one of the port's.
 func (e *Engine) CheckAddress(addr netip.Addr) error {
 	check := func() error {

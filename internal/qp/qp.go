@@ -114,10 +114,18 @@ func (q *QP) uses() []*refs {
 
 var errQPClosed = fmt.Errorf("queue pair is %w", ib.ErrClosed)
 
-// Close discards what is queued, without completions, and frees q.
-func (q *QP) Close() error {
+// CheckOpen reports an error if q is closed.
+func (q *QP) CheckOpen() error {
 	if q.closed {
 		return errQPClosed
+	}
+	return nil
+}
+
+// Close discards what is queued, without completions, and frees q.
+func (q *QP) Close() error {
+	if err := q.CheckOpen(); err != nil {
+		return err
 	}
 	q.closed = true
 	q.reset()
