@@ -72,7 +72,8 @@ func injectCommand(kind fault.Kind, short, example string) *cobra.Command {
 		}),
 	}
 	flags := cmd.Flags()
-	flags.StringVar((*string)(&rule.Direction), "direction", string(trace.In), "which packets: `in|out|both`")
+	flags.StringVar((*string)(&rule.Direction), "direction", string(trace.In), "which packets")
+	cli.ShowWords(flags, "direction", "in|out|both")
 	qpFlag(flags, &rule.QPs)
 	flags.Func("opcode", "only this `opcode`: a number, or a name such as ack, write or UC_WRITE_LAST_IMM; may be repeated", func(text string) error {
 		name, err := opcodeName(text)

@@ -16,9 +16,21 @@ type Choice[T comparable] struct {
 // Choose adds a flag that sets *p to one of the choices, named in either case.
 // What *p holds is the default.
 func Choose[T comparable](flags *pflag.FlagSet, p *T, name, usage string, choices []Choice[T]) {
-	c := chooser[T]{p, choices}
-	flags.Var(c, name, fmt.Sprintf("%s: `%s`", usage, c.names("|")))
+	flags.Var(chooser[T]{p, choices}, name, usage)
 }
+
+// ShowWords has the help, and the shell, offer "a|b|c" for a flag that checks its value itself.
+func ShowWords(flags *pflag.FlagSet, name, words string) {
+	flag := flags.Lookup(name)
+	flag.Value = worded{flag.Value, words}
+}
+
+type worded struct {
+	pflag.Value
+	words string
+}
+
+func (w worded) Type() string { return w.words }
 
 type chooser[T comparable] struct {
 	p       *T
@@ -33,7 +45,7 @@ func (c chooser[T]) names(between string) string {
 	return strings.Join(names, between)
 }
 
-func (chooser[T]) Type() string { return "choice" }
+func (c chooser[T]) Type() string { return c.names("|") }
 
 func (c chooser[T]) String() string {
 	for _, choice := range c.choices {
