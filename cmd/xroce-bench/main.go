@@ -106,6 +106,19 @@ func profiled(path string, work func() error) error {
 	return cmp.Or(err, file.Close())
 }
 
+// checkWritable leaves the file as it was, or missing.
+func checkWritable(path string) error {
+	_, missing := os.Lstat(path)
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o644)
+	if err != nil {
+		return err
+	}
+	if missing != nil {
+		err = os.Remove(path)
+	}
+	return cmp.Or(err, file.Close())
+}
+
 func compareCommand() *cobra.Command {
 	var (
 		plan      = compare.Plan{Rounds: 5}
@@ -127,11 +140,9 @@ func compareCommand() *cobra.Command {
 		}
 		if svg != "" {
 			// Ten minutes from now is late to learn that it cannot be written.
-			file, err := os.OpenFile(svg, os.O_WRONLY|os.O_CREATE, 0o644)
-			if err != nil {
+			if err := checkWritable(svg); err != nil {
 				return err
 			}
-			defer file.Close()
 		}
 		report, err := compare.Run(cmd.Context(), plan, cmd.ErrOrStderr())
 		if err != nil {
