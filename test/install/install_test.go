@@ -127,10 +127,12 @@ func (b built) works(t *testing.T, setUp, top string) {
 		bash -c '. /usr/share/bash-completion/bash_completion; . "$0"; COMP_WORDS=(xroce att) COMP_CWORD=1 COMP_LINE="xroce att" COMP_POINT=9
 			__start_xroce 2>/dev/null; echo "completed ${COMPREPLY[*]}"' "`+top+`/share/bash-completion/completions/xroce"
 		systemd-analyze verify --man=no "`+top+`/lib/systemd/system/xroce@eth0.service" 2>&1 | grep xroce@ || echo the unit is sound
+		cd "`+top+`/share/doc/xroce"
+		grep -ro --include='*.md' ']([^)#:]*[)#]' . | sed 's|[^/]*:](||; s|.$||' | xargs ls -d >/dev/null && echo no link is dead
 		ldconfig
 		ldd /usr/bin/ibv_devinfo | grep xroce || echo other programs keep their library`)
 	Mentions(t, out, "versions "+b.version+" "+b.version+".", "Nothing is left attached", "xroce0", "PORT_ACTIVE", top+"/lib/xroce/libibverbs.so.1",
-		"--socket-mode", "Bandwidth of WRITE", "completed attach", "the unit is sound", "other programs keep their library")
+		"--socket-mode", "Bandwidth of WRITE", "completed attach", "the unit is sound", "no link is dead", "other programs keep their library")
 }
 
 // Some systems tell dpkg to leave manuals out, and their triggers are slow.
