@@ -7,6 +7,7 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -20,6 +21,7 @@ import (
 type space struct {
 	mu      sync.RWMutex
 	fd      int // -1 once it has been removed, which its regions may outlive
+	empty   atomic.Bool
 	atomics *sync.Mutex
 }
 
@@ -35,8 +37,10 @@ func (s *space) transfer(call uintptr, pieces []unix.Iovec, at uint64, n int) er
 
 // ended reports whether the process has. Its memory then reads as empty, and not as an error.
 func (s *space) ended() bool {
-	n, err := unix.Pread(s.fd, make([]byte, 1), 0)
-	return s.fd < 0 || n == 0 && err == nil
+	if n, err := unix.Pread(s.fd, make([]byte, 1), 0); n == 0 && err == nil {
+		s.empty.Store(true)
+	}
+	return s.empty.Load()
 }
 
 func (c *client) removeSpace(h abi.Handle) (result, error) {

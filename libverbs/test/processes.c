@@ -56,8 +56,10 @@ void test_close(void)
 
 	pid_t child = fork();
 
-	if (child == 0)
+	if (child == 0) {
+		CHECK(!prctl(PR_SET_PDEATHSIG, SIGKILL)); /* should a check fail below */
 		pause();
+	}
 	CHECK(!ibv_close_device(b.context));
 	a.buffer[0] = 1;
 	CHECK(!request(&a, IBV_WR_RDMA_WRITE, 1, &b, 0));

@@ -40,6 +40,7 @@ func start(t *testing.T, host *lab.Host, command string) *process {
 	}
 	p := &process{Cmd: exec.CommandContext(Context(t), words[0], words[1:]...), t: t}
 	p.Stdout, p.Stderr = &p.stdout, &p.stderr
+	p.WaitDelay = Patience // for a child that it leaves behind with the pipes
 	Check(t, host.Do(p.Start))
 	t.Cleanup(func() { _ = p.Wait() })
 	return p
