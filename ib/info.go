@@ -18,7 +18,7 @@ type Stall uint8
 const (
 	StallNone      Stall = iota
 	StallIdle            // nothing is waiting to be sent
-	StallWindow          // too many packets await an ACK
+	StallWindow          // too many packets await an ACK, its own or those of all the QPs to its peer
 	StallRNR             // the peer had no receive, and its delay is running
 	StallReadDepth       // ReadsOut requests await their responses
 	StallFence           // a fenced request waits for earlier READs and atomics

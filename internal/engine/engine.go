@@ -7,7 +7,7 @@
 // polls, or else the lane's worker.
 //
 // Locks are taken in this order: a lane's rx, QP1, a lane's tx, one QP, then
-// the leaves (a lane's schedule, the loop, a region, a CQ, the event queue).
+// the leaves (a lane's schedule, a gate, the loop, a region, a CQ, the event queue).
 package engine
 
 import (

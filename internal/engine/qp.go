@@ -34,6 +34,7 @@ type QP struct {
 	route *route // that flow was made from
 	flow  wire.Flow
 	mtu   ib.MTU
+	share share
 
 	onFirstPacket func()
 	ack           ackDelay
@@ -69,22 +70,30 @@ func (e *Engine) NewQP(pd *qp.PD, c qp.Config, owner any) (*QP, error) {
 // wireLane spreads QPs over the NIC's transmit queues.
 func (q *QP) wireLane() *lane { return q.e.lanes[int(q.Number)%max(1, q.e.txLanes)] }
 
-// unlock enters q in its lane's schedule as its state now requires, and returns
-// that lane, which the caller must drive or nudge.
+// unlock ends whatever may have changed q, and returns its lane, which the caller
+// must drive or nudge.
 func (q *QP) unlock() *lane {
-	home := q.home
-	if q.core != nil {
-		if !q.queued && q.ready() {
-			q.queued = true
-			home.schedule.add(q)
-		}
-		if at := q.deadline(); at < q.timerAt {
-			q.timerAt = at
-			home.schedule.setTimer(q, at)
-		}
-	}
+	home, gate := q.reschedule(), q.share.gate
 	q.mu.Unlock()
+	gate.admit()
 	return home
+}
+
+// reschedule enters q in its lane's schedule as its state now requires, and returns that lane.
+func (q *QP) reschedule() *lane {
+	if q.core == nil {
+		return q.home
+	}
+	q.settleGate()
+	if !q.queued && q.ready() {
+		q.queued = true
+		q.home.schedule.add(q)
+	}
+	if at := min(q.deadline(), q.share.deadline()); at < q.timerAt {
+		q.timerAt = at
+		q.home.schedule.setTimer(q, at)
+	}
+	return q.home
 }
 
 // ring ends a call that may have given q something to send, and sends it. In a
@@ -162,8 +171,13 @@ func (q *QP) send(now qp.Time, l *lane, room int) int {
 		room = min(room, e.loop.room())
 		defer loop.nudge()
 	}
+	if q.Type == ib.RC && q.peer != nil {
+		q.queueAtGate()
+	}
+	before := q.core.InFlight()
 	l.batch.Room = room
 	q.core.Transmit(now, &l.batch)
+	q.share.sent(now, q.core.InFlight()-before)
 	l.sender.end()
 	// A turn counts for something even if it sent nothing, so that a pass ends.
 	return max(1, room-l.batch.Room)
@@ -189,6 +203,7 @@ func (q *QP) expire(now qp.Time) {
 	q.mu.Lock()
 	q.timerAt = qp.Never
 	q.ack.expire(now)
+	q.share.expire(now)
 	if q.core.Expire(now) && q.peer != nil {
 		q.e.peers.doubt(q.peer, now)
 	}
@@ -324,7 +339,7 @@ func (q *QP) shut() error {
 	defer l.nudge()
 	defer l.tx.Unlock()
 	q.mu.Lock()
-	defer q.mu.Unlock()
+	defer q.unlock()
 	if q.core.OwesAck() && q.home == l && !l.closed {
 		q.send(q.e.now(), l, min(burst, l.sender.out.Room()))
 		l.flush()

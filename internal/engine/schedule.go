@@ -15,10 +15,9 @@ import (
 // old entry fires, finds nothing due and is entered again. So a packet costs no
 // heap operation, however many QPs there are.
 type schedule struct {
-	mu          sync.Mutex
-	first, last *QP
-	ready       int
-	timers      timers.Queue[*QP]
+	mu     sync.Mutex
+	ready  line
+	timers timers.Queue[*QP]
 
 	// due is 0 if a QP is ready, and otherwise firstTimer. Both can be read
 	// without the lock.
@@ -28,14 +27,14 @@ type schedule struct {
 
 // ticket is a QP's place in a schedule, under the schedule's lock.
 type ticket struct {
-	next  *QP
+	place place
 	timer timers.Timer[*QP]
 }
 
 func (s *schedule) unlock() {
 	timer := s.timers.Next()
 	due := timer
-	if s.first != nil {
+	if s.ready.len > 0 {
 		due = 0
 	}
 	// Loads are cheaper than stores, and these seldom change.
@@ -45,7 +44,7 @@ func (s *schedule) unlock() {
 	if s.due.Load() != due {
 		s.due.Store(due)
 	}
-	if crowded := s.ready > 8; s.crowded.Load() != crowded {
+	if crowded := s.ready.len > 8; s.crowded.Load() != crowded {
 		s.crowded.Store(crowded)
 	}
 	s.mu.Unlock()
@@ -55,13 +54,7 @@ func (s *schedule) unlock() {
 func (s *schedule) add(q *QP) {
 	s.mu.Lock()
 	defer s.unlock()
-	if s.first == nil {
-		s.first = q
-	} else {
-		s.last.ticket.next = q
-	}
-	s.last = q
-	s.ready++
+	s.ready.add(&q.ticket.place, q)
 }
 
 // next takes the QP whose turn it is, if any.
@@ -71,12 +64,7 @@ func (s *schedule) next() *QP {
 	}
 	s.mu.Lock()
 	defer s.unlock()
-	q := s.first
-	if q != nil {
-		s.first, q.ticket.next = q.ticket.next, nil
-		s.ready--
-	}
-	return q
+	return s.ready.next()
 }
 
 // setTimer moves q's timer to at. Never removes it.

@@ -63,6 +63,7 @@ type QP struct {
 	attr     ib.Attr
 	closed   bool
 	lossless bool
+	held     bool
 
 	sq      ring[sendWQE]
 	waiting []*Call // for room in sq

@@ -188,6 +188,33 @@ func TestRetryCount(t *testing.T) {
 	equal(t, "frames with no timeout", r.Tally.Frames, 1)
 }
 
+func TestHoldStopsOnlyNewRequests(t *testing.T) {
+	r := newRig(t, setup{})
+	r.a.post(r.wr(ib.Write, 3000))
+	equal(t, "demand", r.a.Demand(), 3)
+	equal(t, "lost", len(r.a.output()), 3)
+	equal(t, "in flight", r.a.InFlight(), 3)
+	r.a.Hold(true)
+	r.a.post(r.wr(ib.Write, 8))
+	equal(t, "stall", r.a.Info().Stall, ib.StallWindow)
+
+	r.b.post(ib.SendWR{Op: ib.Write}, ib.SendWR{Op: ib.Read})
+	r.runFor(500 * time.Microsecond)
+	r.b.expect(ib.Success, ib.Success)
+	r.a.expect()
+
+	r.settle() // a probe draws a NAK, and the retry takes what is queued with it
+	r.a.expect(ib.Success, ib.Success)
+	equal(t, "timeouts", r.a.count(Timeouts), 0)
+
+	r.a.post(r.wr(ib.Write, 8))
+	r.settle()
+	r.a.expect()
+	r.a.Hold(false)
+	r.settle()
+	r.a.expect(ib.Success)
+}
+
 func TestEndlessNaksEndTheConnection(t *testing.T) {
 	r := newRig(t, setup{})
 	r.dropping(1e9, func(p *wire.Packet) bool { return p.Opcode == wire.WriteFirst })

@@ -105,6 +105,28 @@ func TestLossAtARouter(t *testing.T) {
 	}
 }
 
+// More than a peer's ring holds is asked for at once, each way, and some is lost.
+func TestCrowdOfQPs(t *testing.T) {
+	const qps, size = 200, 64 << 10
+	b := newBed(t, lab.Shape{Router: true, CutTrains: true, Queues: 2}, rdma.Options{})
+	Check(t, b.Drop(lab.AtRandom(1)))
+	var ends []*End
+	for range qps {
+		x, y := b.pair(patient)
+		x.Load(Random(size))
+		y.Load(Random(size))
+		ends = append(ends, x, y)
+	}
+	for i, e := range ends {
+		Check(t, e.PostSend(rdma.SendWR{Op: rdma.Read, Flags: rdma.Signaled, Local: []rdma.SGE{e.MR.Slice(size, size)}, Remote: ends[i^1].Remote()}))
+	}
+	for i, e := range ends {
+		e.Next(rdma.Success)
+		Same(t, "what was read", e.Peek(2 * size)[size:], ends[i^1].Peek(size))
+	}
+	Equal(t, "went back", b.a.Count("retransmits") > 0 && b.b.Count("retransmits") > 0, true)
+}
+
 func TestRuleThatDropsTrains(t *testing.T) {
 	Needs(t, Trains)
 	for _, cut := range []bool{false, true} {
