@@ -45,16 +45,18 @@ func (q *QP) queueAtGate() {
 	if s.load == 0 { // or else it stays where it is counted
 		s.gate = &q.peer.gate
 	}
-	g := s.gate
-	if !g.waiting.Load() && g.load.Load() < gateLoad || s.waiting || s.granted > 0 || q.core.Demand() == 0 {
-		return
+	switch g := s.gate; {
+	case s.waiting, s.granted > 0:
+	case !g.waiting.Load() && g.load.Load() < gateLoad:
+		q.core.SetAdmission(qp.Free)
+	case q.core.Demand() > 0:
+		s.waiting = true
+		q.core.SetAdmission(qp.Held)
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		g.line.add(&s.place, q)
+		g.waiting.Store(true)
 	}
-	s.waiting = true
-	q.core.Hold(true)
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.line.add(&s.place, q)
-	g.waiting.Store(true)
 }
 
 // sent is told that so many more packets are in flight.
@@ -107,7 +109,7 @@ func (g *gate) admit() {
 			return
 		}
 		q.mu.Lock()
-		q.core.Hold(false)
+		q.core.SetAdmission(qp.Admitted)
 		s := &q.share
 		s.waiting, s.granted, s.until = false, q.core.Demand(), q.e.now().Add(lapse)
 		home := q.reschedule()

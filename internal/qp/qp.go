@@ -58,12 +58,12 @@ func (s seq) nearest(psn ib.PSN) seq { return s + seq(psn.Sub(s.psn())) }
 
 // A QP is a queue pair. It is not safe for concurrent use.
 type QP struct {
-	pd       *PD
-	config   Config
-	attr     ib.Attr
-	closed   bool
-	lossless bool
-	held     bool
+	pd        *PD
+	config    Config
+	attr      ib.Attr
+	closed    bool
+	lossless  bool
+	admission Admission
 
 	sq      ring[sendWQE]
 	waiting []*Call // for room in sq

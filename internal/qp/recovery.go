@@ -102,7 +102,11 @@ func (q *QP) patience() time.Duration {
 	if q.pacer.limited() {
 		spacing = max(spacing, q.pacer.current.timeFor(int(q.attr.MTU)))
 	}
-	return max(q.req.rtt.patience(), 6*spacing)
+	patience := max(q.req.rtt.patience(), 6*spacing)
+	if q.admission != Free {
+		patience = max(patience, min(crowdPatience, q.attr.Timeout/4))
+	}
+	return patience
 }
 
 // sent notes that the packets of w from from up to next have left.

@@ -47,28 +47,10 @@ func (q *QP) stall() ib.Stall {
 		return ib.StallReadDepth
 	case isAnswered(w.op) && r.next > r.una && q.sliceEnd(w, r.next)-r.una > r.window.limit:
 		return ib.StallWindow
-	case r.next-r.una >= r.window.size, q.held && !q.retrying():
+	case r.next-r.una >= r.window.size, q.admission == Held && !q.retrying():
 		return ib.StallWindow
 	}
 	return ib.StallNone
-}
-
-// Hold has an RC QP send no requests, for want of room at its peer. Probes and
-// retries still leave, as the ACK timeout would not wait for them.
-func (q *QP) Hold(held bool) { q.held = held }
-
-func (q *QP) retrying() bool { return q.req.retries < q.attr.Retry }
-
-// InFlight returns how many packets await their ACK, or are awaited as responses.
-func (q *QP) InFlight() int { return int(q.req.next - q.req.una) }
-
-// Demand returns about how many more q would put in flight now, of those that Hold stops.
-func (q *QP) Demand() int {
-	r := &q.req
-	if q.stall() != ib.StallNone || q.pacer.paused || q.retrying() {
-		return 0
-	}
-	return int(min(r.end-r.next, max(leastWindow, r.una+r.window.size-r.next)))
 }
 
 // request sends from the send queue until it stalls or out is full.

@@ -188,13 +188,24 @@ func TestRetryCount(t *testing.T) {
 	equal(t, "frames with no timeout", r.Tally.Frames, 1)
 }
 
-func TestHoldStopsOnlyNewRequests(t *testing.T) {
+func TestAQPInACrowdProbesLater(t *testing.T) {
+	r := newRig(t, setup{})
+	r.Faults.Loss = 1
+	r.a.SetAdmission(Admitted)
+	r.a.post(r.wr(ib.Read, 3000))
+	r.runFor(15 * time.Millisecond)
+	equal(t, "early probes", r.a.count(Probes), 0)
+	r.runFor(2 * time.Millisecond)
+	equal(t, "probes", r.a.count(Probes), 1)
+}
+
+func TestAHeldQPStopsOnlyNewRequests(t *testing.T) {
 	r := newRig(t, setup{})
 	r.a.post(r.wr(ib.Write, 3000))
 	equal(t, "demand", r.a.Demand(), 3)
 	equal(t, "lost", len(r.a.output()), 3)
 	equal(t, "in flight", r.a.InFlight(), 3)
-	r.a.Hold(true)
+	r.a.SetAdmission(Held)
 	r.a.post(r.wr(ib.Write, 8))
 	equal(t, "stall", r.a.Info().Stall, ib.StallWindow)
 
@@ -210,7 +221,7 @@ func TestHoldStopsOnlyNewRequests(t *testing.T) {
 	r.a.post(r.wr(ib.Write, 8))
 	r.settle()
 	r.a.expect()
-	r.a.Hold(false)
+	r.a.SetAdmission(Admitted)
 	r.settle()
 	r.a.expect(ib.Success)
 }

@@ -1,0 +1,43 @@
+package qp
+
+import (
+	"time"
+
+	"github.com/xroce/xroce/ib"
+)
+
+// Admission is where an RC QP stands among the others that send to its peer.
+type Admission uint8
+
+// The standings.
+const (
+	// Free means that there is room for all.
+	Free Admission = iota
+	// Held means that it sends no requests. Probes and retries still leave, as
+	// the ACK timeout would not wait for them.
+	Held
+	// Admitted means that it sends, behind the packets of a crowd.
+	Admitted
+)
+
+// crowdPatience is the least that a QP in a crowd waits before it probes. It may
+// never have timed a round trip through the others' packets, and a probe of a READ
+// adds a whole response to them.
+const crowdPatience = 16 * time.Millisecond
+
+// SetAdmission changes q's standing, which is Free at first.
+func (q *QP) SetAdmission(a Admission) { q.admission = a }
+
+func (q *QP) retrying() bool { return q.req.retries < q.attr.Retry }
+
+// InFlight returns how many packets await their ACK, or are awaited as responses.
+func (q *QP) InFlight() int { return int(q.req.next - q.req.una) }
+
+// Demand returns about how many more q would put in flight now, of those that can be held.
+func (q *QP) Demand() int {
+	r := &q.req
+	if q.stall() != ib.StallNone || q.pacer.paused || q.retrying() {
+		return 0
+	}
+	return int(min(r.end-r.next, max(leastWindow, r.una+r.window.size-r.next)))
+}
