@@ -20,7 +20,7 @@ func (e *endpoint) listen() error {
 }
 
 // viaCM connects q to the other side's next QP.
-func (e *endpoint) viaCM(ctx context.Context, q *rdma.QP, tune func(*rdma.Attr)) (ep *rdma.Endpoint, err error) {
+func (e *endpoint) viaCM(ctx context.Context, q *rdma.QP) (ep *rdma.Endpoint, err error) {
 	ctx, cancel := context.WithTimeout(ctx, setupPatience)
 	defer cancel()
 	if e.server {
@@ -31,7 +31,7 @@ func (e *endpoint) viaCM(ctx context.Context, q *rdma.QP, tune func(*rdma.Attr))
 	}
 	ep = e.device.NewEndpoint(rdma.PortSpaceTCP)
 	return ep, cmp.Or(
-		ep.Modify(func(a *rdma.Attr) { a.MTU = e.MTU; tune(a) }), ep.Resolve(ctx, netip.AddrPortFrom(e.remoteAddr(), e.Port)),
+		ep.Modify(func(a *rdma.Attr) { a.MTU = e.MTU }), ep.Resolve(ctx, netip.AddrPortFrom(e.remoteAddr(), e.Port)),
 		ep.UseQP(q), ep.Connect(ctx, nil))
 }
 
@@ -45,7 +45,7 @@ func (e *endpoint) churn(ctx context.Context) error {
 			return err
 		}
 		defer q.Close()
-		ep, err := e.viaCM(ctx, q, func(*rdma.Attr) {})
+		ep, err := e.viaCM(ctx, q)
 		if ep != nil {
 			defer ep.Close()
 		}

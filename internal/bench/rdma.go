@@ -134,12 +134,10 @@ func (e *endpoint) connect(ctx context.Context) error {
 	for i, q := range e.qps {
 		// Packets go to the host that we are talking to, whatever it claims.
 		theirs.Peers[i].Addr = e.remoteAddr()
-		// A READ waits at the responder while every other QP has its turn.
-		patient := func(a *rdma.Attr) { a.Timeout += time.Duration(e.QPs) * time.Millisecond }
 		if e.CM {
-			_, err = e.viaCM(ctx, q, patient)
+			_, err = e.viaCM(ctx, q)
 		} else {
-			err = q.Connect(ctx, ours.Peers[i], theirs.Peers[i], patient)
+			err = q.Connect(ctx, ours.Peers[i], theirs.Peers[i])
 		}
 		if err != nil {
 			return err
