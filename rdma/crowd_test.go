@@ -13,7 +13,7 @@ import (
 func unanswered(t *testing.T, n *Node, count int) (qps []*rdma.QP) {
 	e := n.NewEnd(rdma.QPConfig{})
 	nobody := e.Describe(home)
-	Check(t, e.QP.Close())
+	Check(t, e.Close())
 	for range count {
 		q := Must(n.PD.NewQP(rdma.QPConfig{SendCQ: e.CQ, SendDepth: 1}))
 		Check(t, q.Connect(t.Context(), q.Describe(home), nobody, func(a *rdma.Attr) { a.Timeout = 0 }))
@@ -25,14 +25,30 @@ func unanswered(t *testing.T, n *Node, count int) (qps []*rdma.QP) {
 	return qps
 }
 
-func TestQPsToOnePeerShareAWindow(t *testing.T) {
+// held reports whether q waits for others before it sends anything.
+func held(q *rdma.QP) bool {
+	info := q.Info()
+	return info.Stall == rdma.StallWindow && info.InFlight == 0
+}
+
+const fewQPs = 32
+
+func TestFewQPsHaveAWindowEach(t *testing.T) {
+	for _, q := range unanswered(t, Loopback(t, nil), fewQPs) {
+		Eventually(t, "each QP to send", func() bool {
+			Equal(t, "held", held(q), false)
+			return q.Info().InFlight == 128
+		})
+	}
+}
+
+func TestACrowdSharesAWindow(t *testing.T) {
 	// So many are let in at a time, and count for so long. A slow machine only adds to that.
-	const together, lapse, rounds = 4, 16 * time.Millisecond, 30
-	a, b := loopbackPair(t)
+	const together, lapse, rounds = 4, 16 * time.Millisecond, 50
+	n := Loopback(t, nil)
 	began := time.Now()
-	qps := unanswered(t, a.Node, together*rounds)
-	a.Do(rdma.SendWR{Op: rdma.Write, Local: a.Span(8), Remote: b.Remote()})
-	for _, q := range qps {
+	// The first few and the last few are no crowd.
+	for _, q := range unanswered(t, n, 2*fewQPs+together*rounds) {
 		Eventually(t, "each QP to send", func() bool { return q.Info().InFlight == 128 })
 	}
 	if took := time.Since(began); took < rounds*lapse/2 {
@@ -40,18 +56,34 @@ func TestQPsToOnePeerShareAWindow(t *testing.T) {
 	}
 }
 
-func TestWaitingQPsMayBeClosedOrUsedAgain(t *testing.T) {
-	n := Loopback(t, nil)
-	qps, peer := unanswered(t, n, 1000), n.NewEnd(rdma.QPConfig{})
-	last := qps[len(qps)-1]
-	Eventually(t, "a line", func() bool { return last.Info().Stall != rdma.StallNone })
-	Equal(t, "the last QP's stall", last.Info().Stall, rdma.StallWindow)
+// longLine returns QPs that take eight seconds to get through their gate.
+func longLine(t *testing.T, n *Node) []*rdma.QP {
+	qps := unanswered(t, n, 2000)
+	Eventually(t, "a line", func() bool { return held(qps[len(qps)-1]) })
+	return qps
+}
 
-	Check(t, last.Modify(t.Context(), rdma.Attr{State: rdma.StateReset}, rdma.AttrState))
-	Connect(&End{QP: last, Node: n}, peer, netip.IPv6Loopback(), netip.IPv6Loopback())
-	for _, q := range qps[:len(qps)-1] {
+func TestShortMessagesPassACrowd(t *testing.T) {
+	a, b := loopbackPair(t)
+	qps := longLine(t, a.Node)
+	a.Do(rdma.SendWR{Op: rdma.Write, Local: a.Span(32 << 10), Remote: b.Remote()})
+	Equal(t, "the last in line is held", held(qps[len(qps)-1]), true)
+
+	Check(t, a.PostSend(rdma.SendWR{Op: rdma.Write, Flags: rdma.Signaled, Local: a.Span(64 << 10), Remote: b.Remote()}))
+	Eventually(t, "a longer one to wait", func() bool { return held(a.QP) })
+	for _, q := range qps {
 		Check(t, q.Close())
 	}
-	Check(t, last.WriteAt(Context(t), []byte("again"), peer.Remote()))
-	Same(t, "what it wrote", peer.Peek(5), []byte("again"))
+	a.Next(rdma.Success)
+}
+
+func TestAResetQPLeavesTheLine(t *testing.T) {
+	n := Loopback(t, nil)
+	qps, peer := longLine(t, n), n.NewEnd(rdma.QPConfig{})
+	last, other, message := qps[len(qps)-1], netip.IPv6Loopback(), Random(64<<10)
+	Check(t, last.Modify(t.Context(), rdma.Attr{State: rdma.StateReset}, rdma.AttrState))
+	Connect(&End{QP: last, Node: n}, peer, other, other)
+	Check(t, last.WriteAt(Context(t), message, peer.Remote()))
+	Same(t, "what it wrote", peer.Peek(len(message)), message)
+	Equal(t, "the one ahead of it is held", held(qps[len(qps)-2]), true)
 }

@@ -60,6 +60,6 @@ func TestClosedDeviceMakesAndSendsNothing(t *testing.T) {
 func TestAnEndpointTakesNoClosedQP(t *testing.T) {
 	n := Loopback(t, nil)
 	e := n.NewEnd(rdma.QPConfig{})
-	Check(t, e.QP.Close())
+	Check(t, e.Close())
 	Refused(t, n.NewEndpoint(rdma.PortSpaceTCP).UseQP(e.QP), rdma.ErrClosed, "queue pair")
 }

@@ -7,27 +7,49 @@ type line struct {
 }
 
 type place struct {
-	qp   *QP
-	next *place
+	qp            *QP
+	ahead, behind *place
 }
 
 func (l *line) add(p *place, q *QP) {
-	if p.qp = q; l.first == nil {
+	if p.qp, p.ahead = q, l.last; l.last == nil {
 		l.first = p
 	} else {
-		l.last.next = p
+		l.last.behind = p
 	}
 	l.last = p
 	l.len++
 }
 
-// next takes the first QP, if any.
-func (l *line) next() *QP {
-	p := l.first
-	if p == nil {
+// remove takes out p, which must be in l.
+func (l *line) remove(p *place) {
+	if p.ahead == nil {
+		l.first = p.behind
+	} else {
+		p.ahead.behind = p.behind
+	}
+	if p.behind == nil {
+		l.last = p.ahead
+	} else {
+		p.behind.ahead = p.ahead
+	}
+	p.ahead, p.behind = nil, nil
+	l.len--
+}
+
+// peek returns the first QP, if any.
+func (l *line) peek() *QP {
+	if l.first == nil {
 		return nil
 	}
-	l.first, p.next = p.next, nil
-	l.len--
-	return p.qp
+	return l.first.qp
+}
+
+// next takes the first QP, if any.
+func (l *line) next() *QP {
+	q := l.peek()
+	if q != nil {
+		l.remove(l.first)
+	}
+	return q
 }

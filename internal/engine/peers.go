@@ -23,7 +23,7 @@ type peer struct {
 	asked     peerKey // as it stands in the table
 	local     bool
 	route     atomic.Pointer[route]
-	gate      gate
+	gates     gates
 	doubtedAt atomic.Int64
 	users     int // under peers.mu, as is lingering
 	lingering bool

@@ -73,9 +73,9 @@ func (q *QP) wireLane() *lane { return q.e.lanes[int(q.Number)%max(1, q.e.txLane
 // unlock ends whatever may have changed q, and returns its lane, which the caller
 // must drive or nudge.
 func (q *QP) unlock() *lane {
-	home, gate := q.reschedule(), q.share.gate
+	home, gates := q.reschedule(), q.share.gates
 	q.mu.Unlock()
-	gate.admit()
+	gates.admit()
 	return home
 }
 
@@ -177,7 +177,9 @@ func (q *QP) send(now qp.Time, l *lane, room int) int {
 	before := q.core.InFlight()
 	l.batch.Room = room
 	q.core.Transmit(now, &l.batch)
-	q.share.sent(now, q.core.InFlight()-before)
+	if !q.core.Retrying() {
+		q.share.sent(now, q.core.InFlight()-before)
+	}
 	l.sender.end()
 	// A turn counts for something even if it sent nothing, so that a pass ends.
 	return max(1, room-l.batch.Room)
@@ -250,6 +252,8 @@ func (q *QP) Modify(ctx context.Context, a ib.Attr, mask ib.AttrMask) error {
 // connect replaces q's peer, and moves q to the lane that leads there.
 func (q *QP) connect(to *peer, mtu ib.MTU) {
 	q.e.peers.release(q.peer)
+	q.share.leaveLine()
+	q.core.SetAdmission(qp.Free)
 	q.peer, q.route, q.mtu = to, nil, mtu
 	q.home.schedule.setTimer(q, qp.Never)
 	q.home, q.timerAt = q.wireLane(), qp.Never

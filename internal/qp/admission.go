@@ -28,15 +28,19 @@ const crowdPatience = 16 * time.Millisecond
 // SetAdmission changes q's standing, which is Free at first.
 func (q *QP) SetAdmission(a Admission) { q.admission = a }
 
-func (q *QP) retrying() bool { return q.req.retries < q.attr.Retry }
+// Retrying reports whether q has spent a retry, and made no progress since.
+func (q *QP) Retrying() bool { return q.req.retries < q.attr.Retry }
 
 // InFlight returns how many packets await their ACK, or are awaited as responses.
 func (q *QP) InFlight() int { return int(q.req.next - q.req.una) }
 
+// Backlog returns how many packets are in flight or still to be sent.
+func (q *QP) Backlog() int { return int(q.req.end - q.req.una) }
+
 // Demand returns about how many more q would put in flight now, of those that can be held.
 func (q *QP) Demand() int {
 	r := &q.req
-	if q.stall() != ib.StallNone || q.pacer.paused || q.retrying() {
+	if q.stall() != ib.StallNone || q.pacer.paused || q.Retrying() {
 		return 0
 	}
 	return int(min(r.end-r.next, max(leastWindow, r.una+r.window.size-r.next)))

@@ -47,7 +47,7 @@ func (q *QP) stall() ib.Stall {
 		return ib.StallReadDepth
 	case isAnswered(w.op) && r.next > r.una && q.sliceEnd(w, r.next)-r.una > r.window.limit:
 		return ib.StallWindow
-	case r.next-r.una >= r.window.size, q.admission == Held && !q.retrying():
+	case r.next-r.una >= r.window.size, q.admission == Held && !q.Retrying():
 		return ib.StallWindow
 	}
 	return ib.StallNone
@@ -105,7 +105,7 @@ func (q *QP) needsAck(now Time, w *sendWQE) bool {
 	r := &q.req
 	return w.end-w.first > 1 || r.cursor != q.sq.tail-1 || r.next < r.high ||
 		w.flags&ib.Signaled != 0 || w.call != nil || q.config.SignalAll ||
-		r.unasked >= mostUnasked || 2*q.sq.len() > q.sq.limit ||
+		r.unasked >= mostUnasked || 2*q.sq.len() > q.sq.limit || q.admission != Free ||
 		!q.probes(0) || r.rtt.mean == 0 || now > r.sentAt.Add(slack/2)
 }
 
