@@ -2,7 +2,7 @@
 # the steps that need root.
 
 LINTER := .tools/golangci-lint-v2.15.0
-ROOT_TEST := XROCE_BIN=$(CURDIR)/bin go test -count=1 -exec $(CURDIR)/scripts/as-root
+ROOT_TEST := XROCE_BIN=$(CURDIR)/bin go test -count=1 -timeout 30m -exec $(CURDIR)/scripts/as-root
 NET_TOOLS := iproute2 iputils-ping nftables ethtool util-linux
 C_TOOLS := gcc libc6-dev binutils libibverbs-dev librdmacm-dev
 SANITIZE := -O1 -g -Werror -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -40,7 +40,7 @@ interop: build test-install $(if $(shell command -v micromamba),.tools/rdma-core
 	go test -c -o bin/netns.test ./test/netns
 	gcc -O2 -Wall -Wextra -Werror -o bin/verbs-agent test/interop/testdata/agent.c -libverbs
 	gcc -O2 -Wall -Wextra -Werror -o bin/rmpp-agent test/interop/testdata/rmpp.c -libumad
-	$(ROOT_TEST) -tags interop -timeout 30m ./test/interop
+	$(ROOT_TEST) -tags interop ./test/interop
 
 DURATION ?= 10m
 soak: build
