@@ -33,15 +33,6 @@ func held(q *rdma.QP) bool {
 
 const fewQPs = 32
 
-func TestFewQPsHaveAWindowEach(t *testing.T) {
-	for _, q := range unanswered(t, Loopback(t, nil), fewQPs) {
-		Eventually(t, "each QP to send", func() bool {
-			Equal(t, "held", held(q), false)
-			return q.Info().InFlight == 128
-		})
-	}
-}
-
 func TestACrowdSharesAWindow(t *testing.T) {
 	// So many are let in at a time, and count for so long. A slow machine only adds to that.
 	const together, lapse, rounds = 4, 16 * time.Millisecond, 50
@@ -86,4 +77,22 @@ func TestAResetQPLeavesTheLine(t *testing.T) {
 	Check(t, last.WriteAt(Context(t), message, peer.Remote()))
 	Same(t, "what it wrote", peer.Peek(len(message)), message)
 	Equal(t, "the one ahead of it is held", held(qps[len(qps)-2]), true)
+}
+
+func TestFewQPsHaveAWindowEach(t *testing.T) {
+	n := Loopback(t, nil)
+	// Nor does a crowd leave anything behind, however it ends.
+	for i, q := range longLine(t, n) {
+		if i%3 == 0 {
+			Check(t, q.Close())
+		} else {
+			Check(t, q.Modify(t.Context(), rdma.Attr{State: []rdma.State{rdma.StateReset, rdma.StateError}[i%2]}, rdma.AttrState))
+		}
+	}
+	for _, q := range unanswered(t, n, fewQPs) {
+		Eventually(t, "each QP to send", func() bool {
+			Equal(t, "held", held(q), false)
+			return q.Info().InFlight == 128
+		})
+	}
 }
