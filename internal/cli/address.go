@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"regexp"
 	"strings"
+	"unicode"
 
 	"github.com/xroce/xroce/rdma"
 )
@@ -35,6 +36,7 @@ var (
 		{regexp.MustCompile(`^(\w{2,3}:){15}\w{2,3}$`), "16 bytes could be decimal, as perftest prints them, or hex; give the GID as ibv_devinfo prints it"},
 		{regexp.MustCompile(`^(\w{4}:){3}\w{4}$`), "looks like a GUID, which is half a GID; give all eight groups"},
 		{regexp.MustCompile(`^[\d.]+%`), "only an IPv6 address has a zone"},
+		{regexp.MustCompile(`%.*[\s:/]`), "a zone is an interface's name or index, and nothing else"},
 	}
 )
 
@@ -51,7 +53,7 @@ func ParseAddr(text string) (Addr, error) {
 		text = text[1 : len(text)-1]
 	}
 	addr, err := netip.ParseAddr(text)
-	if err != nil {
+	if err != nil || strings.ContainsFunc(addr.Zone(), notInInterfaceName) {
 		for _, not := range notAddresses {
 			if not.shape.MatchString(text) {
 				return Addr{}, errors.New(not.why)
@@ -64,6 +66,9 @@ func ParseAddr(text string) (Addr, error) {
 	}
 	return a, nil
 }
+
+// notInInterfaceName is for zones, where netip takes any text.
+func notInInterfaceName(r rune) bool { return !unicode.IsPrint(r) || strings.ContainsRune(" :/", r) }
 
 // ParseHost reads an address as [ParseAddr] does, or else a name to be looked up.
 func ParseHost(text string) (string, error) {

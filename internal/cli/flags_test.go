@@ -47,6 +47,7 @@ func TestAddr(t *testing.T) {
 	spellings(t, new(Addr), map[string]string{
 		"192.0.2.1": "192.0.2.1", "::ffff:192.0.2.1": "192.0.2.1", "[::FFFF:c000:201]": "192.0.2.1",
 		"2001:DB8::1": "2001:db8::1", "[2001:db8::1]": "2001:db8::1", "fe80::1%eth0": "fe80::1%eth0", "[fe80::1%2]": "fe80::1%2",
+		"fe80::1%br-lab.100, RoCE v1":                "fe80::1%br-lab.100",
 		"0000:0000:0000:0000:0000:ffff:c000:0201":    "192.0.2.1",
 		"fe80:0000:0000:0000:0202:c9ff:fe00:0001":    "fe80::202:c9ff:fe00:1",
 		"\t\tGID[  1]:\t\t::ffff:192.0.2.1, RoCE v2": "192.0.2.1",
@@ -54,6 +55,7 @@ func TestAddr(t *testing.T) {
 		"": "not an address", "camera": "names", "[::1": "not an address", "a\nb": "not an address", "192.0.2.256": "not an address",
 		"3": "GID index", "192.0.2.1/24": "prefix", "192.0.2.1:4791": "port", "[::1]:4791": "port",
 		"192.168.010.1": "octal", "192.168.1.01": "octal", "192.0.2.1%eth0": "zone", "02:00:00:00:00:01": "MAC",
+		"[fe80::1%eth0 ]": "interface's name", "fe80::1%eth0:4791": "interface's name", "fe80::1%eth0/64": "prefix", "fe80::1%\x1b[2J": "not an address",
 		"0202:c9ff:fe00:0001": "GUID", "::": "zeros", "::ffff:0.0.0.0": "zeros",
 		"00:00:00:00:00:00:00:00:00:00:255:255:192:00:02:01": "perftest",
 	})
