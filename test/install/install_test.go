@@ -163,6 +163,7 @@ func TestInstalled(t *testing.T) {
 
 	// Only systemd itself shows that the daemon can live with the rest of the unit.
 	t.Run("systemd", func(t *testing.T) {
+		shell(t, checkout, "scripts/as-root scripts/rxe-peer/rxe-peer build") // outside the namespace, where it can download
 		out := shell(t, checkout, `scripts/as-root unshare --net test/install/testdata/systemd host "$1" "$2"`, b.dir+"/destdir", prefix)
 		Equal(t, "ends that moved their data", strings.Count(out, "10 iters in"), 2)
 		Mentions(t, out, "Seccomp:\t2", "nice -20", "it sees xroce xroce-verbs in /run, and 0 other sockets",
